@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INPUTS := pyproject.toml $(wildcard requirements/*.txt)
+
+.PHONY: install demo test lint test-next schema
+
+install: .venv/installed
+
+demo: install
+	mkdir -p build
+	$(BIN)/shardplan plan examples/mlperf_dlrm_dcnv2.csv --hardware a100-80gb --world-size 8 \
+		--batch-size 8192 --optimizer adagrad --output build/mlperf-8xa100.json
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
+		examples/train_dlrm.py build/dlrm-small.json
+
+test: lint
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The tests that touch torchrec, on its newer release. The environment takes about 6 GB.
+test-next: .venv-next/installed
+	.venv-next/bin/pytest tests/runtime tests/cost
+
+schema: install
+	$(BIN)/python -c "import json; from planner.io.plan_json import json_schema; \
+		print(json.dumps(json_schema(), indent=2))" > planner/plan.schema.json
+
+# torchrec asks for the CUDA build of FBGEMM, which would overwrite the CPU build: hence --no-deps.
+define environment
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet -r $(1) --editable ".[dev]"
+	$(@D)/bin/pip install --quiet --no-deps torchrec==$(2)
+	touch $@
+endef
+
+.venv/installed: $(INPUTS)
+	$(call environment,requirements/cpu.txt,1.8.0)
+
+.venv-next/installed: $(INPUTS)
+	$(call environment,requirements/cpu-next.txt,1.9.2)

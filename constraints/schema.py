@@ -1,0 +1,88 @@
+"""The base of all frozen, validated data, and field types that several models share."""
+
+import re
+from enum import Enum
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from constraints.errors import InputError, bulleted, suggestion
+from constraints.vocabulary import DType
+
+_DTYPE_SPELLINGS = {"float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Declared(Frozen):
+    """A model that users construct themselves, so its mistakes are `InputError`s."""
+
+    def __init__(self, /, **fields: Any) -> None:
+        try:
+            super().__init__(**fields)
+        except ValidationError as error:
+            name = f" {fields['name']!r}" if "name" in fields else ""
+            faults = describe(error, type(self))
+            raise InputError(bulleted(f"{type(self).__name__}{name}:", faults)) from None
+
+
+def describe(error: ValidationError, model: type[BaseModel]) -> list[str]:
+    """One sentence for each fault: the field, the cause and, where known, the remedy."""
+    sentences = []
+    for fault in error.errors():
+        place, given = fault["loc"], fault["input"]
+        if fault["type"] == "too_short" and given:
+            continue  # Only an echo of the faults in its items.
+        if fault["type"] == "extra_forbidden":
+            hint = suggestion(str(place[0]), model.model_fields) if len(place) == 1 else ""
+            cause = f"no such field. {hint}".strip()
+        elif fault["type"] == "literal_error":
+            known = re.findall(r"'([^']*)'", fault["ctx"]["expected"])
+            cause = f"{given!r:.60} is not supported. {suggestion(str(given), known)}"
+        elif fault["type"] == "value_error":
+            cause = str(fault["ctx"]["error"])
+        elif fault["type"] == "missing":
+            cause = "is required."
+        else:
+            cause = f"{fault['msg'].replace('Input should', 'must')}, not {given!r:.60}."
+        path = ".".join(repr(part).strip("'") for part in place)
+        sentences.append(f"{path}: {cause}" if path else cause)
+    return sentences
+
+
+def lower_name(value: Any) -> Any:
+    """Lets torchrec's enums stand for their names, with no need to import them."""
+    if isinstance(value, Enum):
+        value = value.name
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def one_or_many(value: Any) -> Any:
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)  # A set's order differs between processes.
+    return value if value is None or _is_collection(value) else (value,)
+
+
+def _is_collection(value: Any) -> bool:
+    return hasattr(value, "__len__") and not isinstance(value, str)
+
+
+def _dtype_name(value: Any) -> Any:
+    name = str(lower_name(value)).removeprefix("torch.")
+    return _DTYPE_SPELLINGS.get(name, name)
+
+
+def _no_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"must be a number, not {value}.")
+    return value
+
+
+ByName = BeforeValidator(lower_name)
+OneOrMany = BeforeValidator(one_or_many)
+NoBool = BeforeValidator(_no_bool)
+DTypeName = Annotated[DType, BeforeValidator(_dtype_name)]
+Count = Annotated[int, Field(gt=0, le=10**12), NoBool]
+PerSample = Annotated[float, Field(ge=0, le=10**6), NoBool]

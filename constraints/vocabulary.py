@@ -1,0 +1,39 @@
+"""torchrec's names for sharding types, kernels and number formats."""
+
+from typing import Final, Literal, get_args
+
+ShardingType = Literal[
+    "table_wise",
+    "row_wise",
+    "data_parallel",
+    "column_wise",
+    "table_row_wise",
+    "table_column_wise",
+    "grid_shard",
+]
+Kernel = Literal["fused", "dense", "fused_uvm", "fused_uvm_caching"]
+DType = Literal["fp32", "fp16", "bf16"]
+Device = Literal["cuda", "cpu"]
+Optimizer = Literal[
+    "sgd",
+    "adagrad",
+    "rowwise_adagrad",
+    "adam",
+    "partial_rowwise_adam",
+    "lamb",
+    "partial_rowwise_lamb",
+    "lars_sgd",
+]
+
+SHARDING_TYPES: Final[tuple[ShardingType, ...]] = get_args(ShardingType)
+KERNELS: Final[tuple[Kernel, ...]] = get_args(Kernel)
+OPTIMIZERS: Final[tuple[Optimizer, ...]] = get_args(Optimizer)
+
+WORLD_WIDE_TYPES: Final = ("row_wise", "data_parallel")
+HOST_WIDE_TYPES: Final = ("table_row_wise", "grid_shard")
+ROW_SPLIT_TYPES: Final = ("row_wise", "table_row_wise", "grid_shard")
+COLUMN_SPLIT_TYPES: Final = ("column_wise", "table_column_wise", "grid_shard")
+SEQUENCE_TYPES: Final = ("table_wise", "row_wise", "data_parallel", "column_wise")
+OFFLOADED_KERNELS: Final = ("fused_uvm", "fused_uvm_caching")
+
+DTYPE_BYTES: Final = {"fp32": 4, "fp16": 2, "bf16": 2}

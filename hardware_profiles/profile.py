@@ -1,0 +1,46 @@
+"""One kind of device, with its host and links."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from constraints.schema import Count, Declared, NoBool
+from constraints.vocabulary import Device
+from hardware_profiles.units import parse_size, parse_speed
+
+MOST_BYTES = 2**48
+_LEAST_SPEED = 1000
+
+Size = Annotated[int, Field(ge=0, le=MOST_BYTES), NoBool, BeforeValidator(parse_size)]
+Speed = Annotated[float, Field(ge=_LEAST_SPEED, le=1e18), NoBool, BeforeValidator(parse_speed)]
+
+
+class Profile(Declared):
+    """Sizes are bytes and speeds are bytes a second for one device, or text with a unit."""
+
+    name: str = Field(min_length=1)
+    device: Device = "cuda"
+    device_memory: Size = 0
+    host_memory: Size
+    devices_per_host: Count = 8
+    memory_bandwidth: Speed
+    host_link_bandwidth: Speed = 32e9
+    intra_host_bandwidth: Speed
+    inter_host_bandwidth: Speed
+    sources: tuple[str, ...] = ()
+    assumptions: tuple[str, ...] = ()
+
+    def __init__(self, /, **fields: Any) -> None:
+        super().__init__(**fields)
+
+    def replace(self, **fields: Any) -> "Profile":
+        """A copy with some fields changed, checked like a new profile."""
+        return Profile(**{**dict(self), **fields})
+
+    @model_validator(mode="after")
+    def _memory_suits_the_device(self) -> "Profile":
+        if self.device == "cpu" and self.device_memory:
+            raise ValueError("device_memory: CPU ranks share host_memory, so leave this out.")
+        if self.device == "cuda" and self.device_memory < 2**10:
+            raise ValueError("device_memory: give the size with its unit, such as '80GiB'.")
+        return self

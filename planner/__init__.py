@@ -1,0 +1,63 @@
+"""shardplan decides how torchrec embedding tables are spread over devices.
+
+The names that this module gives are public. All submodules are private.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from planner._shadowing import refuse_hidden_packages as _refuse_hidden_packages
+
+_refuse_hidden_packages()
+
+if _TYPE_CHECKING:
+    from constraints.errors import InfeasibleError, InputError, PlanningError, TimeLimitError
+    from constraints.rule import Rule
+    from hardware_profiles.catalogue import load_profile
+    from hardware_profiles.profile import Profile
+    from planner.api import plan
+    from planner.dropin import CpSatPlanner as CpSatPlanner
+    from planner.options import SolveOptions
+    from planner.planned import Plan
+    from planner.table import Table
+
+# Without CpSatPlanner, so that `from planner import *` needs no torchrec.
+__all__ = [
+    "InfeasibleError",
+    "InputError",
+    "Plan",
+    "PlanningError",
+    "Profile",
+    "Rule",
+    "SolveOptions",
+    "Table",
+    "TimeLimitError",
+    "load_profile",
+    "plan",
+]
+
+# Loaded on first use, which keeps `--help` quick and torch optional.
+_HOMES = {
+    "CpSatPlanner": "planner.dropin",
+    "InfeasibleError": "constraints.errors",
+    "InputError": "constraints.errors",
+    "Plan": "planner.planned",
+    "PlanningError": "constraints.errors",
+    "Profile": "hardware_profiles.profile",
+    "Rule": "constraints.rule",
+    "SolveOptions": "planner.options",
+    "Table": "planner.table",
+    "TimeLimitError": "constraints.errors",
+    "load_profile": "hardware_profiles.catalogue",
+    "plan": "planner.api",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'planner' has no attribute {name!r}")
+    return getattr(_import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""Every legal way to place each table, with its price, and why the others are not."""

@@ -1,0 +1,81 @@
+"""One priced way to shard a table, short of choosing its ranks."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from constraints.vocabulary import Kernel, ShardingType
+from planner.cost.batch import Ints
+
+
+class Blocks(NamedTuple):
+    """Bytes on each rank of a piece: full row blocks, then a partial one, then empty ones."""
+
+    span: int
+    full_count: int
+    full: int
+    partial: int
+    empty: int
+
+    @property
+    def total(self) -> int:
+        rest = self.span - self.full_count
+        return self.full * self.full_count + (self.partial + self.empty * (rest - 1) if rest else 0)
+
+    def by_rank(self) -> Ints:
+        sizes = np.full(self.span, self.full, dtype=np.int64)
+        if self.full_count < self.span:
+            sizes[self.full_count :] = self.empty
+            sizes[self.full_count] = self.partial
+        return sizes
+
+
+@dataclass(eq=False, slots=True)
+class Candidate:
+    """`pieces` equal column blocks, each on `span` consecutive ranks: one, a host's or all."""
+
+    sharding_type: ShardingType
+    kernel: Kernel
+    width: int
+    pieces: int
+    span: int
+    # Of one shard, for each of the cluster's distinct host speeds.
+    ms: tuple[float, ...]
+    device: Blocks
+    host: Blocks
+    # Cached shards of a kernel group are padded to its widest, at this price a column.
+    cache_column: Blocks | None
+    group: Hashable
+    position: int
+    # Chosen candidates with the same switch must agree on its value.
+    switch: tuple[Hashable, int] | None
+    # With an empty shard, each piece needs a companion there: see `shelters`.
+    leaves_empty: bool
+    # If any chosen candidate has this key, every rank needs a piece of one that does.
+    exchange: Hashable | None
+
+    @property
+    def one_host(self) -> bool:
+        return self.sharding_type == "table_column_wise" and self.pieces > 1
+
+    @property
+    def needy(self) -> bool:
+        """Whether it is valid only beside the right choices for other tables."""
+        return self.leaves_empty or self.exchange is not None
+
+    def shelters(self, other: "Candidate", in_order: bool) -> bool:
+        """Whether a piece of this keeps `other`'s empty shards on the same ranks from crashing."""
+        later = self.position > other.position or not in_order
+        return later and not self.leaves_empty and self.group == other.group
+
+
+@dataclass(eq=False, slots=True)
+class Menu:
+    """Tables that are alike, and their candidates."""
+
+    tables: list[int]
+    candidates: list[Candidate]
+    # Why the candidates that the rule asked for, and that are missing, are missing.
+    reasons: list[str]

@@ -1,0 +1,155 @@
+"""Which sharding types, kernels and widths one table may use. docs/safety.md has the evidence."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+from constraints import vocabulary as words
+from constraints.vocabulary import Kernel, ShardingType
+from planner.problem import Cluster, Sharder
+from planner.traits import Traits
+
+_USUAL_NARROWEST = 32
+_FUSED_WIDTH_STEP = 4
+_FUSED_WIDEST = 2048
+_MOST_CPU_ROWS = 2**31 - 2
+_CPU_OPTIMIZERS = ("sgd", "adagrad", "rowwise_adagrad")
+
+
+class Option(NamedTuple):
+    sharding_type: ShardingType
+    kernel: Kernel
+    width: int
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that decides a table's candidates. Tables with equal requests share them."""
+
+    traits: Traits
+    sharding_types: tuple[ShardingType, ...] | None
+    compute_kernels: tuple[Kernel, ...] | None
+    min_partition: int | None
+    # Facts about the table's collection.
+    beside_mean: bool
+    awkward_feature: str | None
+    mixed_output_dtypes: bool
+    # Grows along the collection, wherever tables with and without empty row shards alternate.
+    position: int
+
+
+def options_of(
+    request: Request, sharder: Sharder, cluster: Cluster, last_resort: bool
+) -> tuple[list[Option], list[str]]:
+    """The legal options, simplest first, and the reasons against the others that were asked for."""
+    options, reasons = [], []
+    for kind, kernel in _asked_for(request):
+        reason = (
+            _sharder_objection(request, sharder, kind, kernel)
+            or _type_objection(request, cluster, kind, last_resort)
+            or _kernel_objection(request.traits, cluster, kind, kernel)
+        )
+        widths = [] if reason else _widths(request, kind, kernel, last_resort)
+        options += [Option(kind, kernel, width) for width in widths]
+        if not widths:
+            reasons.append(reason or _width_objection(request, kind))
+    if not options and not reasons:
+        reasons.append("data_parallel and the dense kernel go only with each other")
+    return options, list(dict.fromkeys(reasons))
+
+
+def _asked_for(request: Request) -> Iterator[tuple[ShardingType, Kernel]]:
+    for kind in words.SHARDING_TYPES:
+        for kernel in words.KERNELS:
+            if (
+                (kind == "data_parallel") == (kernel == "dense")
+                and kind in (request.sharding_types or [kind])
+                and kernel in (request.compute_kernels or [kernel])
+            ):
+                yield kind, kernel
+
+
+def _sharder_objection(
+    request: Request, sharder: Sharder, kind: ShardingType, kernel: Kernel
+) -> str | None:
+    if sharder.offered is None:
+        return None
+    if kind not in sharder.offered or (kind in sharder.on_request and not request.sharding_types):
+        return f"the sharder does not offer {kind}"
+    return None if kernel in sharder.offered[kind] else f"the sharder does not offer {kernel}"
+
+
+def _type_objection(
+    request: Request, cluster: Cluster, kind: ShardingType, last_resort: bool
+) -> str | None:
+    table = request.traits
+    if table.sequence and kind not in words.SEQUENCE_TYPES:
+        return f"an EmbeddingCollection does not support {kind}"
+    if table.sequence and kind == "data_parallel" and (cluster.device == "cpu" or not last_resort):
+        return "on a CPU the dense kernel of data_parallel pools a sequence table's rows"
+    if table.mean and kind in words.ROW_SPLIT_TYPES:
+        if kind == "grid_shard":
+            return "grid_shard computes mean pooling wrongly"
+        if table.weighted:
+            return "row shards change the divisor of a weighted mean"
+        if request.awkward_feature:
+            return (
+                "mean pooling over row shards goes wrong for the feature "
+                f"{request.awkward_feature!r}, which a sum-pooled table shares or holds an '@'"
+            )
+    if request.mixed_output_dtypes and must_reach_every_rank(table, cluster, kind):
+        return (
+            f"output_dtype {table.output_dtype} differs from that of other tables in the "
+            "collection, which only row_wise and data_parallel can exchange"
+        )
+    return None
+
+
+def must_reach_every_rank(table: Traits, cluster: Cluster, kind: ShardingType) -> bool:
+    """A rank with no table of this type sends FP32, and crashes ranks that expect half that."""
+    narrow_output = table.output_dtype != "fp32" and not table.quantised
+    return narrow_output and cluster.span(kind) < cluster.world_size
+
+
+def _kernel_objection(
+    table: Traits, cluster: Cluster, kind: ShardingType, kernel: Kernel
+) -> str | None:
+    if cluster.device != "cpu" or kernel == "dense":
+        return None
+    if kernel in words.OFFLOADED_KERNELS:
+        return f"{kernel} needs a GPU"
+    if table.optimizer not in _CPU_OPTIMIZERS:
+        return f"FBGEMM has no fused {table.optimizer} for CPUs"
+    if table.output_dtype == "bf16":
+        return "FBGEMM has no bf16 output_dtype for CPUs"
+    if -(-table.rows // cluster.span(kind)) > _MOST_CPU_ROWS:
+        return "FBGEMM's CPU kernels need shards of under 2**31 - 1 rows"
+    return None
+
+
+def _widths(request: Request, kind: ShardingType, kernel: Kernel, last_resort: bool) -> list[int]:
+    dim = request.traits.dim
+    if kernel == "dense":
+        return [dim]
+    narrowest = dim
+    if kind in words.COLUMN_SPLIT_TYPES:
+        usual = _FUSED_WIDTH_STEP if last_resort else _USUAL_NARROWEST
+        narrowest = min(dim, request.min_partition or usual)
+    return [width for width in _fused_widths(dim) if width >= narrowest]
+
+
+@cache
+def _fused_widths(dim: int) -> list[int]:
+    return [width for width in range(_FUSED_WIDEST, 0, -_FUSED_WIDTH_STEP) if dim % width == 0]
+
+
+def _width_objection(request: Request, kind: ShardingType) -> str:
+    dim = request.traits.dim
+    if dim % _FUSED_WIDTH_STEP:
+        return (
+            f"its width {dim} is not a multiple of {_FUSED_WIDTH_STEP}, which fused kernels need "
+            "(pad embedding_dim, or use data_parallel:dense)"
+        )
+    remedy = "lower min_partition" if kind in words.COLUMN_SPLIT_TYPES else "use column_wise"
+    return f"its width {dim} is over the {_FUSED_WIDEST} that a fused shard may have ({remedy})"

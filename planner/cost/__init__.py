@@ -1,0 +1,1 @@
+"""Estimated time and memory of shards, many at a time."""

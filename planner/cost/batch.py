@@ -1,0 +1,68 @@
+"""Shards laid out as arrays, for the vectorised formulas."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from constraints.vocabulary import HOST_WIDE_TYPES, Kernel, ShardingType
+from planner.problem import Cluster
+from planner.traits import Traits
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
+
+ID_BYTES = 8
+
+
+class ShardKind(NamedTuple):
+    table: int
+    sharding_type: ShardingType
+    kernel: Kernel
+    rows: int
+    width: int
+
+
+class ShardBatch:
+    """Each array has one item for each shard."""
+
+    def __init__(
+        self, shards: Sequence[ShardKind], traits: Sequence[Traits], cluster: Cluster
+    ) -> None:
+        self.cluster = cluster
+        self._traits = traits
+        self._table = np.array([shard.table for shard in shards], dtype=np.int64)
+        self.rows = np.array([shard.rows for shard in shards], dtype=np.float64)
+        self.width = np.array([shard.width for shard in shards], dtype=np.float64)
+
+        kinds = np.array([shard.sharding_type for shard in shards], dtype=str)
+        self.replicated: Bools = kinds == "data_parallel"
+        self.row_wise: Bools = kinds == "row_wise"
+        self.host_wide = np.isin(kinds, HOST_WIDE_TYPES)
+        self.single_rank = ~(self.replicated | self.row_wise | self.host_wide)
+
+        kernels = np.array([shard.kernel for shard in shards], dtype=str)
+        self.dense: Bools = kernels == "dense"
+        self.uncached: Bools = kernels == "fused_uvm"
+        self.cached: Bools = kernels == "fused_uvm_caching"
+
+        world, local = cluster.world_size, cluster.local_world_size
+        # A shard serves the batches of `served` ranks, and holds one of `row_parts` row blocks.
+        self.served = np.where(self.replicated, 1, world)
+        self.row_parts = np.select([self.row_wise, self.host_wide], [world, local], 1)
+        self.element_bytes = self.number(lambda table: table.element_bytes)
+        self.weighted = self.flag(lambda table: table.weighted)
+        self.sequence = self.flag(lambda table: table.sequence)
+        self.ids = self.number(lambda table: table.ids) / self.row_parts * self.served
+        self.batch_outputs = self.number(lambda table: table.outputs)
+        # Every row block returns a partial sum for every bag, but only its own sequence rows.
+        vectors = np.where(self.sequence, self.ids, self.batch_outputs * self.served)
+        self.output_elements = vectors * self.width
+
+    def number(self, read: Callable[[Traits], Any]) -> Floats:
+        return np.array([read(table) for table in self._traits], dtype=np.float64)[self._table]
+
+    def flag(self, read: Callable[[Traits], bool]) -> Bools:
+        return self.number(read) > 0

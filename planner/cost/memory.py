@@ -1,0 +1,86 @@
+"""Bytes that a shard takes on its device and its host, as FBGEMM allocates them."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from constraints.vocabulary import DTYPE_BYTES, Kernel, ShardingType
+from planner.cost.batch import ID_BYTES, Floats, Ints, ShardBatch
+from planner.traits import Traits
+
+_STATE_BYTES = 4
+_ID_WEIGHT_BYTES = 4
+_CACHE_WAYS = 32
+# Far above any device, and low enough that absurd input cannot overflow a sum.
+_CEILING = 2.0**52
+
+
+@dataclass(frozen=True)
+class Memory:
+    # By purpose.
+    weights: Ints
+    optimizer: Ints
+    cache: Ints
+    buffers: Ints
+    # By location.
+    device: Ints
+    host: Ints
+    # What one more column of padding would add to this shard's cache.
+    cache_column: Ints
+
+
+def kernel_group(
+    table: Traits, sharding_type: ShardingType, kernel: Kernel, width: int
+) -> Hashable:
+    """On one rank, shards with an equal key share one FBGEMM kernel and its cache."""
+    own_cache = width if table.prefetched and kernel == "fused_uvm_caching" else None
+    return (table.collection, sharding_type, table.kernel_settings, own_cache)
+
+
+def shard_memory(shards: ShardBatch) -> Memory:
+    """Caches are unpadded here: their padding depends on the other shards of the rank."""
+    elements = shards.rows * shards.width
+    weights = elements * shards.element_bytes
+    element_states = shards.number(lambda table: table.element_states)
+    one_state = elements * _STATE_BYTES
+    row_state = shards.number(lambda table: table.row_states) * shards.rows * _STATE_BYTES
+    gradient = weights * shards.replicated
+    optimizer = element_states * one_state + row_state + gradient
+    cache_column, cache_index = _cache(shards)
+    cache = cache_column * shards.width + cache_index
+    buffers = np.ceil(shards.ids * (ID_BYTES + _ID_WEIGHT_BYTES * shards.weighted)) + np.ceil(
+        shards.output_elements * shards.number(lambda table: DTYPE_BYTES[table.output_dtype])
+    )
+    total = weights + optimizer + cache + buffers
+
+    if shards.cluster.device == "cpu":
+        device, host = np.zeros_like(total), total
+    else:
+        offloaded = shards.uncached | shards.cached
+        managed = offloaded | (shards.flag(lambda table: table.states_on_host) & ~shards.dense)
+        # enforce_hbm brings managed weights and the first state back to the device.
+        enforced = shards.flag(lambda table: table.enforce_hbm)
+        host_states = np.maximum(element_states - enforced, 0) * managed
+        host = weights * (offloaded & ~enforced) + host_states * one_state
+        device = total - host
+        if shards.cluster.torchrec_margin:
+            # torchrec believes that optimizer state is cached too, and that all of it is offloaded.
+            cached_weights = weights * shards.number(lambda table: table.load_factor)
+            device = device + np.ceil(cached_weights * element_states) * shards.cached
+            host = np.maximum(host, (weights + optimizer) * offloaded)
+    parts = (weights, optimizer, cache, buffers, device, host, cache_column)
+    return Memory(*(np.minimum(part, _CEILING).astype(np.int64) for part in parts))
+
+
+def _cache(shards: ShardBatch) -> tuple[Floats, Floats]:
+    """The cache's bytes for each column, and the bytes of its index."""
+    wanted = shards.rows * shards.number(lambda table: table.load_factor)
+    slots = np.ceil(wanted / _CACHE_WAYS) * _CACHE_WAYS
+    lock = 4 * shards.flag(lambda table: table.prefetched)
+    # LRU keeps a time for each slot, LFU a count for each row.
+    lfu = shards.flag(lambda table: table.cache_is_lfu)
+    eviction = 8 * np.where(lfu, shards.rows + 1, slots)
+    index = 4 * shards.rows + (8 + lock) * slots + eviction
+    column = slots * shards.number(lambda table: table.cache_element_bytes)
+    return column * shards.cached, index * shards.cached

@@ -1,0 +1,130 @@
+"""Estimated milliseconds of a shard in one training step.
+
+The formulas and constants are those of torchrec's `EmbeddingPerfEstimator`, so that its
+estimator can referee our plans.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from planner.cost.batch import ID_BYTES, Floats, Ints, ShardBatch
+from planner.problem import for_each
+
+_MS_PER_SECOND = 1000
+_NARROWEST_READ = 32
+_WEIGHT_GRADIENT_COST = 1.1
+_GRADIENT_COPY_COST = 2.455
+_DENSE_UPDATE_COST = 9.22
+_UVM_SLOWDOWN = 10
+
+
+@dataclass(frozen=True)
+class Times:
+    forward_lookup: Floats
+    backward_lookup: Floats
+    forward_comms: Floats
+    backward_comms: Floats
+    prefetch: Floats
+
+    @property
+    def lookup(self) -> Floats:
+        return self.forward_lookup + self.backward_lookup + self.prefetch
+
+    @property
+    def comms(self) -> Floats:
+        return self.forward_comms + self.backward_comms
+
+    @property
+    def total(self) -> Floats:
+        return self.lookup + self.comms
+
+
+@dataclass(frozen=True)
+class _Speeds:
+    memory: Floats
+    host_link: Floats
+    intra_host: Floats
+    inter_host: Floats
+
+
+def shard_times(shards: ShardBatch, hosts: Ints) -> Times:
+    """`hosts` holds each shard's host, or one host for all."""
+    cluster = shards.cluster
+    by_host = [
+        (host.memory, host.host_link, host.intra_host, host.inter_host)
+        for host in for_each(cluster.host_speeds, cluster.hosts)
+    ]
+    speeds = _Speeds(*np.array(by_host)[hosts].T)
+    bandwidth = _kernel_bandwidth(shards, speeds)
+    forward_bytes, forward_seconds = _exchange(shards, speeds, direction=0)
+    backward_bytes, backward_seconds = _exchange(shards, speeds, direction=1)
+
+    id_bytes = np.ceil(shards.ids * ID_BYTES) * np.where(shards.weighted, 2, 1)
+    read_width = np.where(
+        shards.single_rank, np.maximum(shards.width, _NARROWEST_READ), shards.width
+    )
+    # Narrow rows leave part of a warp idle. torchrec charges only unsplit rows for that.
+    idle_warp = np.select(
+        [~shards.single_rank | (shards.width >= 128), shards.width >= 64], [1.0, 1.15], 1.75
+    )
+    row_bytes = shards.ids * read_width * shards.element_bytes
+    forward = (id_bytes + row_bytes + forward_bytes) * idle_warp / bandwidth
+    backward = forward * np.where(
+        shards.weighted,
+        cluster.backward_multiplier * cluster.weighted_backward_multiplier + _WEIGHT_GRADIENT_COST,
+        cluster.backward_multiplier,
+    )
+
+    gradient_copy = backward_bytes * _GRADIENT_COPY_COST / bandwidth
+    backward_comms = np.select(
+        [shards.replicated, shards.single_rank],
+        [_replica_update(shards, speeds, bandwidth), backward_seconds],
+        backward_seconds + gradient_copy,
+    )
+    misses = shards.number(lambda table: table.cache_misses) / shards.row_parts * shards.cached
+    prefetch = misses * shards.width * shards.element_bytes / speeds.host_link
+    return Times(
+        forward_lookup=forward * _MS_PER_SECOND,
+        backward_lookup=backward * _MS_PER_SECOND,
+        forward_comms=np.where(shards.replicated, 0.0, forward_seconds) * _MS_PER_SECOND,
+        backward_comms=backward_comms * _MS_PER_SECOND,
+        prefetch=prefetch * _MS_PER_SECOND,
+    )
+
+
+def _kernel_bandwidth(shards: ShardBatch, speeds: _Speeds) -> Floats:
+    memory, link = speeds.memory, speeds.host_link
+    hits = shards.number(lambda table: table.load_factor)
+    waits_for_misses = shards.cached & ~shards.flag(lambda table: table.prefetched)
+    return np.select(
+        [shards.dense, shards.uncached, waits_for_misses],
+        [memory / 2, link / _UVM_SLOWDOWN, (hits * memory + (1 - hits) * link) / _UVM_SLOWDOWN],
+        memory,
+    )
+
+
+def _exchange(shards: ShardBatch, speeds: _Speeds, direction: int) -> tuple[Floats, Floats]:
+    """The bytes of outputs (direction 0) or their gradients (1), and the seconds to send them."""
+    cluster = shards.cluster
+    all_to_all = shards.number(lambda table: table.all_to_all_bytes[direction])
+    reduce_scatter = shards.number(lambda table: table.reduce_scatter_bytes[direction])
+    reduces = shards.host_wide | (shards.row_wise & ~shards.sequence)
+    sent = shards.output_elements * np.select(
+        [shards.replicated, reduces], [shards.element_bytes, reduce_scatter], all_to_all
+    )
+    if cluster.hosts == 1:
+        return sent, sent / speeds.intra_host
+    # A host first sums its partial results, and sends only the sums across the network.
+    sums = shards.batch_outputs * cluster.hosts * shards.width * all_to_all
+    two_level = sent / speeds.intra_host + sums / speeds.inter_host
+    return sent, np.where(shards.host_wide, two_level, sent / speeds.inter_host)
+
+
+def _replica_update(shards: ShardBatch, speeds: _Speeds, bandwidth: Floats) -> Floats:
+    """Seconds to all-reduce a data-parallel table's gradient and apply it."""
+    cluster = shards.cluster
+    size = shards.rows * shards.width * shards.element_bytes
+    passes = {1: 1.0, 2: 1.5}.get(cluster.hosts, 3.0)
+    network = speeds.inter_host * cluster.local_world_size
+    return size * passes / network + size * _DENSE_UPDATE_COST / bandwidth

@@ -1,0 +1,1 @@
+"""Files: tables in, plans in and out."""

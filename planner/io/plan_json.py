@@ -1,0 +1,144 @@
+"""The plan file. docs/plan-format.md describes it, and `plan.schema.json` is its schema."""
+
+import hashlib
+import json
+import os
+from typing import Any, Final, Literal
+
+from pydantic import Field, ValidationError
+
+from constraints.errors import InputError, bulleted
+from constraints.schema import Frozen, describe
+from planner.io.text_file import read_text
+from planner.options import SolveOptions
+from planner.problem import Problem
+from planner.result import Placement, Result
+from planner.verify import faults_of
+
+FORMAT_VERSION: Final = 1
+_MOST_MIB = 512
+_EDITED = "The file was edited after it was saved, so its lower bound no longer counts."
+
+
+class PlanFile(Frozen):
+    """A sharding plan by shardplan, with the inputs that it was made from."""
+
+    format: Literal["shardplan"]
+    format_version: Literal[1]
+    step_ms: float = Field(ge=0, description="Estimated. It is computed again on loading.")
+    lower_bound_ms: float = Field(ge=0)
+    warnings: tuple[str, ...]
+    placements: tuple[Placement, ...]
+    problem: Problem
+    options: SolveOptions
+    checksum: str = Field(description="Of the rest of the file. It tells when the file was edited.")
+
+
+def json_schema() -> dict[str, Any]:
+    dialect = "https://json-schema.org/draft/2020-12/schema"
+    return {"$schema": dialect, **PlanFile.model_json_schema(mode="serialization")}
+
+
+def fingerprint_of(result: Result) -> str:
+    return _digest([_plain(result.problem), [_plain(one) for one in result.placements]])
+
+
+def dumps(result: Result, step_ms: float) -> str:
+    document = {
+        "format": "shardplan",
+        "format_version": FORMAT_VERSION,
+        "step_ms": step_ms,
+        "lower_bound_ms": result.lower_bound_ms,
+        "warnings": list(result.warnings),
+        "placements": [_plain(placement) for placement in result.placements],
+        "problem": _plain(result.problem),
+        "options": result.options.model_dump(mode="json"),
+    }
+    return _laid_out({**document, "checksum": _digest(document)}, "") + "\n"
+
+
+def load(text_or_path: str | bytes | os.PathLike[str]) -> Result:
+    """Reads a plan and verifies it again."""
+    source, document = _parse(text_or_path)
+    version = document.get("format_version") if isinstance(document, dict) else None
+    if type(version) is int and version > FORMAT_VERSION:
+        raise InputError(
+            f"{source} has format_version {version}, which is newer than this shardplan reads "
+            f"({FORMAT_VERSION}). Upgrade shardplan."
+        )
+    if version is None:
+        raise InputError(f"{source} has no format_version, so it is not from Plan.to_json().")
+    try:
+        file = PlanFile.model_validate(document)
+        faults = faults_of(file.problem, file.placements)
+    except ValidationError as error:
+        faults = describe(error, PlanFile)
+    except InputError as error:
+        faults = [str(error)]
+    if faults:
+        raise InputError(
+            bulleted(f"{source} is not a valid plan. Restore it, or plan again:", faults)
+        )
+    intact = document.pop("checksum") == _digest(document)
+    return Result(
+        problem=file.problem,
+        options=file.options,
+        placements=file.placements,
+        lower_bound_ms=file.lower_bound_ms if intact else 0.0,
+        warnings=file.warnings if intact else (*file.warnings, _EDITED),
+    )
+
+
+def was_edited(result: Result) -> bool:
+    return _EDITED in result.warnings
+
+
+def _parse(given: str | bytes | os.PathLike[str]) -> tuple[str, Any]:
+    text: str | bytes
+    if isinstance(given, bytes):
+        source, text = "The JSON text", given
+    elif (
+        isinstance(given, str)
+        and given.lstrip("\ufeff \t\r\n")[:1] in "{["
+        and not os.path.exists(given)
+    ):
+        source, text = "The JSON text", given.lstrip("\ufeff")
+    elif isinstance(given, str | os.PathLike):
+        source, text = os.fspath(given), read_text(given, _MOST_MIB)
+    else:
+        raise InputError(f"from_json takes JSON text or a path, not a {type(given).__name__}.")
+    try:
+        return source, json.loads(text, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{source} is damaged: {error}. Restore it, or plan again.") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key {key!r} appears twice")
+        found[key] = value
+    return found
+
+
+def _plain(model: Frozen) -> dict[str, Any]:
+    """Defaults are left out, so a field added later changes no fingerprint."""
+    return model.model_dump(mode="json", exclude_defaults=True)
+
+
+def _digest(value: Any) -> str:
+    # Tools that reformat JSON turn 1.0 into 1, so all numbers count as floats.
+    canonical = json.dumps(json.loads(json.dumps(value), parse_int=float), sort_keys=True)
+    return hashlib.sha256(canonical.encode()).hexdigest()[:32]
+
+
+def _laid_out(value: Any, indent: str) -> str:
+    """One line for each table, so that a diff shows which ones changed."""
+    inner = indent + "  "
+    if isinstance(value, dict) and value:
+        items = [f"{inner}{json.dumps(key)}: {_laid_out(value[key], inner)}" for key in value]
+        return "{\n" + ",\n".join(items) + f"\n{indent}}}"
+    if isinstance(value, list) and value and isinstance(value[0], dict | str):
+        return "[\n" + ",\n".join(inner + json.dumps(item) for item in value) + f"\n{indent}]"
+    return json.dumps(value)

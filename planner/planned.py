@@ -1,0 +1,169 @@
+"""The `Plan` that users hold. It only delegates."""
+
+import os
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+from constraints.errors import InputError, bulleted
+from planner.cautions import cautions_of
+from planner.cost.usage import Usage, usage_of
+from planner.hardware import read_hardware
+from planner.io import atomic, plan_json
+from planner.report.text import describe_plan
+from planner.result import Result
+from planner.traits import traits_of
+from planner.verify import faults_of
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# The solver counts time in ticks, so a proof can fall short of the cost by this share.
+_ROUNDING = 1e-5
+
+
+class Plan:
+    """A verified sharding plan, from `plan()` or `Plan.from_json()`. Its times are estimates."""
+
+    def __init__(self, result: Result, sharders: Sequence[Any] | None = None) -> None:
+        self._result = result
+        self._sharders = sharders
+
+    @cached_property
+    def _usage(self) -> Usage:
+        problem = self._result.problem
+        return usage_of(self._result.placements, traits_of(problem), problem.cluster)
+
+    @property
+    def step_ms(self) -> float:
+        """The slowest rank's estimated lookup and communication time in one training step."""
+        return self._usage.step_ms
+
+    @property
+    def lower_bound_ms(self) -> float:
+        """No plan from the same candidates has a lower `step_ms`."""
+        return min(self._result.lower_bound_ms, self.step_ms)
+
+    @property
+    def gap(self) -> float:
+        """The share of `step_ms` that a better plan could save, at most."""
+        return 1 - self.lower_bound_ms / self.step_ms if self.step_ms else 0.0
+
+    @property
+    def status(self) -> Literal["optimal", "feasible"]:
+        return "optimal" if self.gap <= _ROUNDING else "feasible"
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(self._result.warnings)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for plans with the same inputs and placements."""
+        return plan_json.fingerprint_of(self._result)
+
+    @property
+    def tables(self) -> "pd.DataFrame":
+        from planner.report.frames import tables_frame
+
+        return tables_frame(self._result, self._usage)
+
+    @property
+    def shards(self) -> "pd.DataFrame":
+        from planner.report.frames import shards_frame
+
+        return shards_frame(self._result, self._usage)
+
+    @property
+    def ranks(self) -> "pd.DataFrame":
+        from planner.report.frames import ranks_frame
+
+        return ranks_frame(self._result, self._usage)
+
+    def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
+        """The plan and its inputs as JSON text, also written to `path` if there is one."""
+        text = plan_json.dumps(self._result, self.step_ms)
+        if path is not None:
+            atomic.write_text(path, text)
+        return text
+
+    @classmethod
+    def from_json(cls, text_or_path: str | bytes | os.PathLike[str]) -> "Plan":
+        """Loads a plan and verifies it again."""
+        result = plan_json.load(text_or_path)
+        if plan_json.was_edited(result):
+            problem = result.problem
+            fresh = cautions_of(problem, traits_of(problem), result.placements)
+            warnings = tuple(dict.fromkeys((*result.warnings, *fresh)))
+            result = result.model_copy(update={"warnings": warnings})
+        return cls(result)
+
+    def check(self, hardware: Any) -> None:
+        """Raises `InputError` unless the plan, with the same reserve, is valid on `hardware`."""
+        problem, planned = self._result.problem, self._result.problem.cluster
+        other = read_hardware(hardware, planned.world_size, planned.local_world_size, [])
+        changed = {
+            name: getattr(other, name) for name in ("device", "device_memory", "host_memory")
+        }
+        moved = problem.model_copy(update={"cluster": planned.model_copy(update=changed)})
+        if faults := faults_of(moved, self._result.placements):
+            raise InputError(
+                bulleted(f"The plan cannot run on {other.name!r}. Plan again:", faults)
+            )
+
+    def to_torchrec(
+        self, model: Any = None, *, sharders: Sequence[Any] | None = None, device: Any = None
+    ) -> Any:
+        """A torchrec `ShardingPlan`. Given the model, it is checked against it and takes its paths.
+
+        `device` defaults to the planned kind, or to the CPU in a running job that has no GPU.
+        """
+        from planner.runtime.sharding_plan import export
+
+        return export(self._result, model, sharders or self._sharders, device)
+
+    def shard(
+        self,
+        model: Any,
+        *,
+        sharders: Sequence[Any] | None = None,
+        device: Any = None,
+        process_group: Any = None,
+        data_parallel_wrapper: Any = None,
+    ) -> Any:
+        """A `DistributedModelParallel`. Call it on every rank: all succeed or all raise."""
+        from planner.runtime.shard import shard_model
+
+        return shard_model(
+            self._result,
+            self.fingerprint,
+            model,
+            sharders or self._sharders,
+            device,
+            process_group,
+            data_parallel_wrapper,
+        )
+
+    def make_optimizer(self, sharded: Any, dense: Callable[[list[Any]], Any] | None = None) -> Any:
+        """One optimizer for all of a sharded model.
+
+        Data-parallel tables train like the fused ones. `dense` builds the optimizer of the rest,
+        for example `lambda params: torch.optim.Adam(params, lr=1e-3)`.
+        """
+        from planner.runtime.optimizer import make_optimizer
+
+        return make_optimizer(sharded, dense)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Plan) and self._result == other._result
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint)
+
+    def __reduce__(self) -> tuple[type["Plan"], tuple[Result]]:
+        return Plan, (self._result,)
+
+    def __repr__(self) -> str:
+        within = f"proven within {self.gap:.2%} of the best (bound {self.lower_bound_ms:.4g} ms)"
+        proof = "proven optimal" if self.status == "optimal" else within
+        return describe_plan(self._result, self._usage, proof)

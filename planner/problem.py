@@ -1,0 +1,145 @@
+"""Everything that a plan depends on, as frozen data. Plan files store it whole."""
+
+from collections.abc import Sequence
+from typing import Annotated, TypeVar
+
+from pydantic import Field, model_validator
+
+from constraints.matching import qualified
+from constraints.rule import NO_RULE, Rule
+from constraints.schema import Count, Frozen, NoBool
+from constraints.vocabulary import (
+    HOST_WIDE_TYPES,
+    WORLD_WIDE_TYPES,
+    Device,
+    Kernel,
+    Optimizer,
+    ShardingType,
+)
+from hardware_profiles.profile import Size, Speed
+from planner.table import Table
+
+MOST_RANKS = 16384
+
+_Item = TypeVar("_Item")
+Ranks = Annotated[int, Field(gt=0, le=MOST_RANKS), NoBool]
+# FBGEMM's arguments, with enums as their lower-case names.
+FusedParams = dict[str, bool | int | float | str | None]
+WireBytes = tuple[Annotated[int, Field(ge=1, le=8)], Annotated[int, Field(ge=1, le=8)]]
+
+
+class Speeds(Frozen):
+    """Bytes a second, for each device of a host."""
+
+    memory: Speed
+    host_link: Speed
+    intra_host: Speed
+    inter_host: Speed
+
+
+class Cluster(Frozen):
+    """The ranks and their links. Each list holds one item for all, or one for each."""
+
+    name: str
+    device: Device
+    world_size: Ranks
+    local_world_size: Ranks
+    device_memory: tuple[Size, ...]
+    host_memory: tuple[Size, ...]
+    reserved_device_memory: tuple[Size, ...] = (0,)
+    reserved_host_memory: tuple[Size, ...] = (0,)
+    host_speeds: tuple[Speeds, ...]
+    backward_multiplier: float = Field(default=2.0, ge=0, le=1000)
+    weighted_backward_multiplier: float = Field(default=1.0, ge=0, le=1000)
+    # Also leave room for what torchrec's storage estimator counts and FBGEMM never allocates.
+    torchrec_margin: bool = False
+
+    @model_validator(mode="after")
+    def _sizes_agree(self) -> "Cluster":
+        if self.world_size % self.local_world_size:
+            raise ValueError(
+                f"world_size {self.world_size} is not a multiple of local_world_size "
+                f"{self.local_world_size}. torchrec needs the same number of ranks on every host."
+            )
+        counts = {
+            "device_memory": self.world_size,
+            "reserved_device_memory": self.world_size,
+            "host_memory": self.hosts,
+            "reserved_host_memory": self.hosts,
+            "host_speeds": self.hosts,
+        }
+        for field, count in counts.items():
+            if len(getattr(self, field)) not in (1, count):
+                raise ValueError(f"{field} needs one item for all, or {count}.")
+        return self
+
+    @property
+    def hosts(self) -> int:
+        return self.world_size // self.local_world_size
+
+    def usable_device_bytes(self) -> list[int]:
+        return _less(self.device_memory, self.reserved_device_memory, self.world_size)
+
+    def usable_host_bytes(self) -> list[int]:
+        return _less(self.host_memory, self.reserved_host_memory, self.hosts)
+
+    def span(self, sharding_type: ShardingType) -> int:
+        """How many consecutive ranks one block of a table's columns occupies."""
+        if sharding_type in WORLD_WIDE_TYPES:
+            return self.world_size
+        return self.local_world_size if sharding_type in HOST_WIDE_TYPES else 1
+
+
+class Sharder(Frozen):
+    """What a torchrec sharder says about the tables that it shards."""
+
+    offered: dict[ShardingType, tuple[Kernel, ...]] | None = None
+    # Types that run, but that the sharder does not offer: used only where a rule names them.
+    on_request: tuple[ShardingType, ...] = ()
+    fused_params: FusedParams = Field(default_factory=dict)
+    # Bytes per element under quantised communication, forward and backward.
+    all_to_all_bytes: WireBytes | None = None
+    reduce_scatter_bytes: WireBytes | None = None
+    # False when these fields are not enough to build the sharder again.
+    rebuildable: bool = True
+
+
+class Entry(Frozen):
+    """A table with its merged rule and its optimizer."""
+
+    table: Table
+    rule: Rule = NO_RULE
+    # None when nothing names one, so that torchrec's default, SGD, applies.
+    optimizer: Optimizer | None = None
+    # The arguments of an optimizer that was applied to this table in the backward pass.
+    backward_params: FusedParams = Field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return qualified(self.table.module, self.table.name)
+
+
+class Problem(Frozen):
+    batch_size: Count
+    cluster: Cluster
+    pooled_sharder: Sharder = Sharder()
+    sequence_sharder: Sharder = Sharder()
+    # True when the tables came from a model, so that an empty module path means its root.
+    from_model: bool = False
+    entries: tuple[Entry, ...] = Field(min_length=1)
+
+    def sharder_of(self, table: Table) -> Sharder:
+        return self.sequence_sharder if table.sequence else self.pooled_sharder
+
+
+def one_if_equal(items: Sequence[_Item]) -> tuple[_Item, ...]:
+    return (items[0],) if len(set(items)) == 1 else tuple(items)
+
+
+def for_each(items: Sequence[_Item], count: int) -> list[_Item]:
+    return list(items) * (count // len(items))
+
+
+def _less(sizes: Sequence[int], reserved: Sequence[int], count: int) -> list[int]:
+    pairs = zip(for_each(sizes, count), for_each(reserved, count), strict=True)
+    return [max(0, size - held) for size, held in pairs]

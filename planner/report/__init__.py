@@ -1,0 +1,1 @@
+"""Plans as DataFrames and as text."""

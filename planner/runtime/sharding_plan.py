@@ -1,0 +1,124 @@
+"""Builds torchrec's `ShardingPlan`."""
+
+import warnings
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torchrec import DataType
+from torchrec.distributed import types as torchrec_types
+
+from constraints.errors import InputError, bulleted
+from constraints.rule import CacheSettings, CacheStats
+from constraints.vocabulary import Device
+from planner.problem import Cluster, Entry
+from planner.result import Placement, Result, shards_of
+from planner.runtime.binding import bind
+from planner.runtime.sharders import sharders_for
+from planner.traits import Traits, traits_of
+from planner.verify import faults_of
+
+
+def export(result: Result, model: nn.Module | None, sharders: Any, device: Any) -> Any:
+    """`Plan.to_torchrec`: checks what can be checked, then builds the plan."""
+    problem = result.problem
+    runs_here = dist.is_initialized() and not torch.cuda.is_available()
+    kind = device_type(device or ("cpu" if runs_here else problem.cluster.device))
+    if model is not None:
+        return build(bind(result, model, sharders_for(problem, sharders), kind), kind)
+    if faults := faults_of(problem, result.placements, kind):
+        raise InputError(bulleted(f"The plan cannot run on {kind}. Plan again for it:", faults))
+    if not problem.from_model and not all(entry.table.module for entry in problem.entries):
+        warnings.warn(
+            "These tables have no module path, so the ShardingPlan applies only if the collection "
+            "itself is the model, and leaves any other model unsharded. Call to_torchrec(model).",
+            stacklevel=3,
+        )
+    return build(result, kind)
+
+
+def device_type(device: Any) -> Device:
+    kind = str(device).partition(":")[0]
+    if kind not in ("cuda", "cpu"):
+        raise InputError(f"device must be a cuda or cpu device, not {device!r}.")
+    return "cuda" if kind == "cuda" else "cpu"
+
+
+def build(result: Result, device: Device) -> Any:
+    problem = result.problem
+    modules: dict[str, Any] = {}
+    for entry, table, placement in zip(
+        problem.entries, traits_of(problem), result.placements, strict=True
+    ):
+        module = modules.setdefault(placement.module, torchrec_types.EmbeddingModuleShardingPlan())
+        rule = entry.rule
+        module[placement.table] = torchrec_types.ParameterSharding(
+            sharding_type=placement.sharding_type,
+            compute_kernel=placement.compute_kernel,
+            ranks=list(placement.ranks),
+            sharding_spec=_spec(placement, table, problem.cluster, device),
+            cache_params=_cache_params(entry, table, placement),
+            enforce_hbm=rule.enforce_hbm,
+            stochastic_rounding=rule.stochastic_rounding,
+            bounds_check_mode=_member(torchrec_types.BoundsCheckMode, rule.bounds_check_mode),
+            output_dtype=_member(DataType, rule.output_dtype),
+        )
+    return torchrec_types.ShardingPlan(modules)
+
+
+class _RecordedStats(torchrec_types.CacheStatistics):
+    """The user's statistics at the planned load factor, which is all that a plan keeps."""
+
+    def __init__(self, stats: CacheStats) -> None:
+        self._stats = stats
+
+    @property
+    def expected_lookups(self) -> float:
+        return self._stats.expected_lookups
+
+    @property
+    def cacheability(self) -> float:
+        return self._stats.cacheability
+
+    def expected_miss_rate(self, clf: float) -> float:
+        return self._stats.miss_rate
+
+
+def _spec(placement: Placement, table: Traits, cluster: Cluster, device: Device) -> Any:
+    if placement.sharding_type == "data_parallel":
+        return None
+    # The constructor compares all pairs of shards for overlap, which the verifier has ruled out.
+    spec = object.__new__(torchrec_types.EnumerableShardingSpec)
+    spec.shards = [
+        torchrec_types.ShardMetadata(
+            shard_offsets=[shard.row_offset, shard.column_offset],
+            shard_sizes=[shard.rows, shard.columns],
+            placement=f"rank:{shard.rank}/"
+            + ("cpu" if device == "cpu" else f"cuda:{shard.rank % cluster.local_world_size}"),
+        )
+        for shard in shards_of(placement, table.rows, table.dim, cluster)
+    ]
+    return spec
+
+
+def _cache_params(entry: Entry, table: Traits, placement: Placement) -> Any:
+    cached = placement.compute_kernel == "fused_uvm_caching"
+    if entry.rule.cache_params is None and not cached:
+        return None
+    cache = entry.rule.cache_params or CacheSettings()
+    passes = cache.multipass_prefetch_config
+    return torchrec_types.CacheParams(
+        algorithm=_member(torchrec_types.CacheAlgorithm, cache.algorithm),
+        # Always stated for a cached table, which would otherwise take on its neighbours' factor.
+        load_factor=table.load_factor if cached else cache.load_factor,
+        reserved_memory=cache.reserved_memory,
+        precision=_member(DataType, cache.precision),
+        prefetch_pipeline=cache.prefetch_pipeline,
+        stats=_RecordedStats(cache.stats) if cache.stats else None,
+        multipass_prefetch_config=passes and torchrec_types.MultiPassPrefetchConfig(*passes),
+    )
+
+
+def _member(enum: Any, name: str | None) -> Any:
+    return None if name is None else enum[name.upper()]

@@ -1,0 +1,75 @@
+"""Reads the cluster from a torchrec `Topology` or from the running job."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torchrec.distributed.comm import get_local_size, get_topology_domain_multiple
+from torchrec.distributed.planner import Topology
+from torchrec.distributed.planner.types import BasicCommsBandwidths
+
+from constraints.errors import InputError
+from planner.assemble import checked_cluster
+from planner.problem import Cluster, Speeds, one_if_equal
+
+_MS_PER_SECOND = 1000
+
+
+def read_topology(topology: Any, reserved: Any = None) -> Cluster:
+    """`reserved` is the topology that a `StorageReservation` made of it."""
+    if not isinstance(topology, Topology):
+        raise InputError(f"topology must be a torchrec Topology, not a {type(topology).__name__}.")
+    if topology.intra_group_size != topology.local_world_size:
+        raise InputError("A Topology with a pod_size above 1 is not supported. Leave it out.")
+    if type(topology.comms_bandwidths) is not BasicCommsBandwidths:
+        raise InputError(
+            "A Topology with generalized_comms_bandwidths is not supported. "
+            "Give intra_host_bw and inter_host_bw."
+        )
+    local = min(topology.local_world_size, topology.world_size)
+    device, host = _memory(topology, local)
+    free_device, free_host = _memory(reserved or topology, local)
+    on_cpu = topology.compute_device == "cpu"
+    speeds = {
+        "memory": topology.ddr_mem_bw if on_cpu else topology.hbm_mem_bw,
+        "host_link": topology.hbm_to_ddr_mem_bw,
+        "intra_host": topology.intra_host_bw,
+        "inter_host": topology.inter_host_bw,
+    }
+    return checked_cluster(
+        name=topology.compute_device,
+        device=topology.compute_device,
+        world_size=topology.world_size,
+        local_world_size=local,
+        device_memory=one_if_equal(device),
+        host_memory=one_if_equal(host),
+        reserved_device_memory=_held(device, free_device),
+        reserved_host_memory=_held(host, free_host),
+        host_speeds=[{name: speeds[name] * _MS_PER_SECOND for name in Speeds.model_fields}],
+        backward_multiplier=topology.bwd_compute_multiplier,
+        weighted_backward_multiplier=topology.weighted_feature_bwd_compute_multiplier,
+        torchrec_margin=True,
+    )
+
+
+def default_topology() -> Topology:
+    """The one that `EmbeddingShardingPlanner` assumes."""
+    if not dist.is_initialized():
+        raise InputError("Pass a topology, or initialise the process group first.")
+    return Topology(
+        world_size=dist.get_world_size(),
+        local_world_size=get_local_size(),
+        compute_device="cuda" if torch.cuda.is_available() else "cpu",
+        pod_size=get_topology_domain_multiple(),
+    )
+
+
+def _memory(topology: Topology, local: int) -> tuple[list[int], list[int]]:
+    shares = [int(device.storage.ddr) for device in topology.devices]
+    hosts = [sum(shares[first : first + local]) for first in range(0, len(shares), local)]
+    return [int(device.storage.hbm) for device in topology.devices], hosts
+
+
+def _held(sizes: Sequence[int], free: Sequence[int]) -> tuple[int, ...]:
+    return one_if_equal([max(0, size - left) for size, left in zip(sizes, free, strict=True)])

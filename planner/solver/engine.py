@@ -1,0 +1,105 @@
+"""Runs CP-SAT within a budget of work, so that a search repeats exactly."""
+
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from ortools.sat import sat_parameters_pb2
+from ortools.sat.python import cp_model
+
+from constraints.errors import InputError, suggestion
+from planner.options import SolveOptions
+
+# Work is counted in CP-SAT's deterministic seconds. It leaves out building and loading a model.
+_WORK_PER_MODEL = 0.002
+_WORK_PER_VARIABLE = 2e-5
+_SIGNAL_POLL_SECONDS = 0.1
+
+_KEPT_FOR_OURSELVES = {
+    "max_time_in_seconds": "time_limit",
+    "max_deterministic_time": "effort",
+    "num_workers": "workers",
+    "num_search_workers": "workers",
+    "random_seed": "seed",
+    "relative_gap_limit": "gap",
+    "absolute_gap_limit": "gap",
+}
+
+
+class Engine:
+    def __init__(self, options: SolveOptions) -> None:
+        self.options = options
+        self.work = 0.0
+        self.cut_short = False
+        self._deadline = time.monotonic() + options.time_limit
+        self._user_parameters = _parameters_as_text(options.solver)
+
+    def out_of_time(self) -> bool:
+        self.cut_short = self.cut_short or time.monotonic() >= self._deadline
+        return self.cut_short
+
+    def run(
+        self, model: cp_model.CpModel, work: float, **tuning: Any
+    ) -> tuple[cp_model.CpSolver, cp_model.CpSolverStatus]:
+        solver = cp_model.CpSolver()
+        parameters = solver.parameters
+        for name, value in tuning.items():
+            setattr(parameters, name, value)
+        parameters.merge_text_format(self._user_parameters)
+        parameters.max_deterministic_time = work
+        parameters.max_time_in_seconds = max(0.0, self._deadline - time.monotonic())
+        parameters.num_workers = self.options.workers
+        parameters.random_seed = self.options.seed
+        parameters.catch_sigint_signal = False
+        status = _solve_interruptibly(solver, model)
+        if status == cp_model.MODEL_INVALID:
+            if self._user_parameters:
+                raise InputError(f"CP-SAT refused SolveOptions.solver: {solver.solution_info()}")
+            raise AssertionError(f"invalid CP-SAT model: {solver.solution_info()}")
+        variables = len(model.proto.variables)
+        self.work += solver.deterministic_time + _WORK_PER_MODEL + _WORK_PER_VARIABLE * variables
+        if status not in (cp_model.OPTIMAL, cp_model.INFEASIBLE):
+            self.out_of_time()
+        return solver, status
+
+
+def _solve_interruptibly(
+    solver: cp_model.CpSolver, model: cp_model.CpModel
+) -> cp_model.CpSolverStatus:
+    """Python sees Ctrl-C only on the main thread, and only while that thread runs Python."""
+    statuses: list[cp_model.CpSolverStatus] = []
+    finished = threading.Event()
+
+    def solve() -> None:
+        try:
+            statuses.append(solver.solve(model))
+        finally:
+            finished.set()
+
+    threading.Thread(target=solve, daemon=True).start()
+    try:
+        while not finished.wait(_SIGNAL_POLL_SECONDS):
+            pass
+    finally:
+        # Repeated, because a stop that comes before the search has begun is lost.
+        while not finished.is_set():
+            solver.stop_search()
+            finished.wait(_SIGNAL_POLL_SECONDS)
+    return statuses[0]
+
+
+def _parameters_as_text(given: Mapping[str, bool | int | float | str]) -> str:
+    parameters = sat_parameters_pb2.SatParameters()
+    known = parameters.DESCRIPTOR.fields_by_name
+    for name, value in given.items():
+        place = f"SolveOptions.solver[{name!r}]"
+        if name in _KEPT_FOR_OURSELVES:
+            raise InputError(f"{place}: set SolveOptions.{_KEPT_FOR_OURSELVES[name]} instead.")
+        if name not in known:
+            raise InputError(f"{place}: CP-SAT has no such parameter. {suggestion(name, known)}")
+        try:
+            setattr(parameters, name, value)
+        except (TypeError, ValueError, AttributeError) as error:
+            raise InputError(f"{place}: {value!r} does not suit it: {error}") from None
+    return str(parameters)

@@ -1,0 +1,114 @@
+"""A whole or partial assignment, with the load that it puts on each rank and host."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable
+
+import numpy as np
+
+from planner.candidates.candidate import Candidate
+from planner.cost.batch import Ints
+from planner.solver.space import Choice, Space
+
+
+class Layout:
+    def __init__(self, space: Space) -> None:
+        self.space = space
+        self.choices: dict[int, Choice] = {}
+        self.ms = np.zeros(space.world)
+        # Without the caches' padding, which `padding()` gives.
+        self.device = np.zeros(space.world, dtype=np.int64)
+        self.host = np.zeros(space.hosts, dtype=np.int64)
+        # For each kernel group and shard width, the cache's bytes a column on each rank.
+        self.caches: dict[Hashable, dict[int, Ints]] = defaultdict(dict)
+        self.switches: dict[Hashable, Counter[int]] = defaultdict(Counter)
+
+    @property
+    def step_ms(self) -> float:
+        return float(self.ms.max())
+
+    def add(self, table: int, choice: Choice) -> None:
+        self.choices[table] = choice
+        for start in choice.starts:
+            self.load(choice.candidate, start, 1)
+        self._count_switch(choice.candidate, 1)
+
+    def remove(self, table: int) -> Choice:
+        choice = self.choices.pop(table)
+        for start in choice.starts:
+            self.load(choice.candidate, start, -1)
+        self._count_switch(choice.candidate, -1)
+        return choice
+
+    def load(self, candidate: Candidate, start: int, sign: int) -> None:
+        """Adds (1) or takes away (-1) the load of one piece."""
+        space, span = self.space, candidate.span
+        ranks = slice(start, start + span)
+        if span == 1:
+            self.ms[start] += sign * candidate.ms[space.speed_of_rank[start]]
+            self.device[start] += sign * candidate.device.full
+        else:
+            self.ms[ranks] += sign * space.ms_by_rank(candidate)[ranks]
+            self.device[ranks] += sign * candidate.device.by_rank()
+        if candidate.host.full:
+            by_host = host_bytes(candidate, space)
+            first = start // space.local
+            self.host[first : first + len(by_host)] += sign * by_host
+        if candidate.cache_column:
+            by_width = self.caches[candidate.group]
+            column = by_width.setdefault(candidate.width, np.zeros(space.world, dtype=np.int64))
+            column[ranks] += sign * candidate.cache_column.by_rank()
+
+    def padding(self) -> Ints:
+        total = np.zeros(self.space.world, dtype=np.int64)
+        for by_width in self.caches.values():
+            total += cache_padding(by_width)
+        return total
+
+    def agrees_with(self, candidate: Candidate) -> bool:
+        if candidate.switch is None:
+            return True
+        key, value = candidate.switch
+        return all(other == value for other in +self.switches[key])
+
+    def sheltered_starts(self, candidate: Candidate) -> set[int]:
+        """Where a candidate with empty shards may go."""
+        return {
+            start
+            for other, starts in self.choices.values()
+            if other.shelters(candidate, self.space.in_order)
+            for start in starts
+        }
+
+    def reached_ranks(self) -> dict[Hashable, set[int]]:
+        """For each exchange in use, the ranks that take part in it."""
+        reached: dict[Hashable, set[int]] = defaultdict(set)
+        for choice in self.choices.values():
+            if choice.candidate.exchange is not None:
+                reached[choice.candidate.exchange].update(choice.ranks())
+        return reached
+
+    def _count_switch(self, candidate: Candidate, sign: int) -> None:
+        if candidate.switch is not None:
+            key, value = candidate.switch
+            self.switches[key][value] += sign
+
+
+def layout_of(space: Space, choices: Iterable[tuple[int, Choice]]) -> Layout:
+    layout = Layout(space)
+    for table, choice in choices:
+        layout.add(table, choice)
+    return layout
+
+
+def host_bytes(candidate: Candidate, space: Space) -> Ints:
+    """Host memory of one piece, on each host that it touches."""
+    by_rank = candidate.host.by_rank()
+    return np.asarray(by_rank.reshape(-1, min(candidate.span, space.local)).sum(axis=1))
+
+
+def cache_padding(by_width: dict[int, Ints]) -> Ints:
+    """Bytes on each rank that widen one group's cached rows to its widest there."""
+    widths = np.array(list(by_width))[:, None]
+    columns = np.array(list(by_width.values()))
+    widest = (widths * (columns > 0)).max(axis=0)
+    return np.asarray(((widest - widths) * columns).sum(axis=0))

@@ -1,0 +1,115 @@
+"""The CP-SAT model of the whole problem, or of a part of it with the rest held fixed.
+
+Memory is in exact bytes. Time is rounded down to ticks, so a bound in ticks is a true bound.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from ortools.sat.python import cp_model
+from ortools.sat.python.cp_model import LinearExpr
+
+from constraints.vocabulary import OFFLOADED_KERNELS
+from planner.solver import couplings
+from planner.solver.layout import Layout, host_bytes
+from planner.solver.space import Choice
+from planner.solver.variables import Scope, Variables
+
+_TICKS = 10**8
+# Loads are float sums, and differ in their last digits with the order of addition.
+_FLOAT_SLACK = 1 + 1e-9
+
+
+class _Sum:
+    def __init__(self) -> None:
+        self.counts: list[cp_model.IntVar] = []
+        self.sizes: list[int] = []
+
+    def add(self, count: cp_model.IntVar, size: int) -> None:
+        self.counts.append(count)
+        self.sizes.append(size)
+
+    def expression(self) -> LinearExpr:
+        return LinearExpr.weighted_sum(self.counts, self.sizes)
+
+
+class Model:
+    """Its constraints hold every rank that the scope can reach to `step_ticks`."""
+
+    def __init__(
+        self, rest: Layout, scope: Scope, ceiling_ms: float, hint: Mapping[int, Choice]
+    ) -> None:
+        self.cp = cp_model.CpModel()
+        self._rest = rest
+        ceiling_ms = ceiling_ms * _FLOAT_SLACK + 1e-12
+        self.tick_ms = ceiling_ms / _TICKS
+        self.variables = Variables(self.cp, rest, scope, ceiling_ms, hint)
+        self.step_ticks = self.cp.new_int_var(0, _TICKS, "")
+        self.total_ticks = _Sum()
+        self.ranks = self._add_capacities()
+        couplings.add_switches(self.cp, self.variables)
+        couplings.add_shelters(self.cp, self.variables, rest)
+        couplings.add_exchanges(self.cp, self.variables, rest)
+        if hint:
+            self.cp.add_hint(self.step_ticks, _TICKS)
+
+    def minimise_step(self) -> None:
+        self.cp.minimize(self.step_ticks)
+
+    def minimise_step_and_load(self, load_weight: float) -> None:
+        """Less load in all leaves room for later steps, even when the slowest rank stays."""
+        step_weight = max(1, round(len(self.ranks) / load_weight))
+        self.cp.minimize(step_weight * self.step_ticks + self.total_ticks.expression())
+
+    def minimise_complexity(self) -> None:
+        """Fewest offloaded tables, then fewest shards, then fewest sharding types."""
+        uses = self.variables.uses
+        in_use = {use.candidate.sharding_type: self.cp.new_bool_var("") for use in uses}
+        for choice in self._rest.choices.values():
+            if choice.candidate.sharding_type in in_use:
+                self.cp.add(in_use[choice.candidate.sharding_type] == 1)
+        for use in uses:
+            self.cp.add(use.number == 0).only_enforce_if(~in_use[use.candidate.sharding_type])
+        per_shard = len(in_use) + 1
+        shards = [per_shard * use.candidate.pieces * use.candidate.span for use in uses]
+        per_offload = max(shards) * len(self._rest.space.menu_of) + per_shard
+        weights = [
+            weight + per_offload * (use.candidate.kernel in OFFLOADED_KERNELS)
+            for weight, use in zip(shards, uses, strict=True)
+        ]
+        counts = [use.number for use in uses]
+        self.cp.minimize(LinearExpr.weighted_sum(counts, weights) + sum(in_use.values()))
+
+    def _add_capacities(self) -> list[int]:
+        rest, space = self._rest, self._rest.space
+        ticks: dict[int, _Sum] = defaultdict(_Sum)
+        device: dict[int, _Sum] = defaultdict(_Sum)
+        host: dict[int, _Sum] = defaultdict(_Sum)
+        speeds = space.speed_of_rank.tolist()
+        for candidate, start, count, _ in self.variables.pieces:
+            sizes = (
+                candidate.device.by_rank().tolist()
+                if candidate.span > 1
+                else [candidate.device.full]
+            )
+            total = 0
+            for rank, size in enumerate(sizes, start):
+                shard_ticks = int(candidate.ms[speeds[rank]] / self.tick_ms)
+                total += shard_ticks
+                ticks[rank].add(count, shard_ticks)
+                device[rank].add(count, size)
+            self.total_ticks.add(count, total)
+            if candidate.host.full:
+                for index, size in enumerate(host_bytes(candidate, space).tolist()):
+                    host[start // space.local + index].add(count, size)
+
+        ranks = sorted(ticks)
+        padding = couplings.cache_padding_by_rank(self.cp, self.variables, rest, ranks)
+        for rank in ranks:
+            fixed_ticks = int(max(0.0, rest.ms[rank]) / self.tick_ms)
+            self.cp.add(ticks[rank].expression() + fixed_ticks <= self.step_ticks)
+            free = int(space.device_room[rank] - rest.device[rank])
+            self.cp.add(device[rank].expression() + sum(padding[rank]) <= free)
+        for index, used in host.items():
+            self.cp.add(used.expression() <= int(space.host_room[index] - rest.host[index]))
+        return ranks

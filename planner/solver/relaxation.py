@@ -1,0 +1,149 @@
+"""The pooled relaxation: all ranks as one bin, with memory charged at a price.
+
+For any prices, the cheapest candidates' total, less the value of all memory, bounds every plan
+from below (Lagrangian duality). The best prices also say which candidates to try first.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from planner.candidates.candidate import Candidate
+from planner.cost.batch import Bools, Floats, Ints
+from planner.solver.space import Space
+
+_BISECTIONS = 26
+_PRICE_RANGE = (1e-6, 1e7)
+# Float sums may err in their last digits, and a bound must not.
+_SAFETY = 1 - 1e-9
+
+
+@dataclass(frozen=True)
+class Relaxed:
+    bound_ms: float
+    # By menu and candidate: time plus priced memory, infinite where not allowed.
+    costs: Floats
+    # By table: the index of its candidate.
+    picks: Ints
+
+
+class Relaxation:
+    """Each array has a row for each menu and a column for each of its candidates."""
+
+    def __init__(self, space: Space) -> None:
+        self._space = space
+        self.counts = np.array([len(menu.tables) for menu in space.menus], dtype=np.float64)
+        self._rows = np.arange(len(space.menus))
+        self.offered = self.matrix(lambda c: True) > 0
+        self.span = self.matrix(lambda c: c.span)
+        self.pieces = self.matrix(lambda c: c.pieces)
+        self.needy = self.matrix(lambda c: c.needy) > 0
+        self.device = self.matrix(lambda c: c.device.total) * self.pieces
+        self.host = self.matrix(lambda c: c.host.total) * self.pieces
+        self.shard_device = self.matrix(lambda c: c.device.full)
+        self.device_room = float(space.device_room.sum())
+        self.host_room = float(space.host_room.sum())
+
+        ranks = np.bincount(space.speed_of_rank)
+        by_speed = np.array([self.matrix(lambda c, k=k: c.ms[k]) for k in range(len(ranks))])
+        everywhere = self.span == space.world
+        self.shard_ms: Floats = np.where(everywhere, by_speed.max(axis=0), by_speed.min(axis=0))
+        # No weighted mean of the ranks' loads exceeds the slowest. Faster ranks weigh more.
+        work = np.where(self.offered, by_speed * self.span * self.pieces, np.inf).min(axis=2)
+        speed = 1 / np.maximum(work @ self.counts, 1e-300)
+        weighted = by_speed * (speed / (speed @ ranks))[:, None, None]
+        self.mean_ms: Floats = self.pieces * np.where(
+            everywhere, np.tensordot(ranks, weighted, axes=1), self.span * weighted.min(axis=0)
+        )
+        self._scale = float(np.where(self.offered, self.mean_ms, np.inf).min(axis=1) @ self.counts)
+        self._switches = self._switch_values()
+
+    def matrix(self, read: Callable[..., float]) -> Floats:
+        menus = self._space.menus
+        values = np.zeros((len(menus), max(len(menu.candidates) for menu in menus)))
+        for row, menu in zip(values, menus, strict=True):
+            row[: len(menu.candidates)] = [read(candidate) for candidate in menu.candidates]
+        return values
+
+    def solve(self, allowed: Bools, memory_share: float = 1.0) -> Relaxed | None:
+        """None when some table has no allowed candidate."""
+        base = np.where(allowed & self.offered, self.mean_ms, np.inf)
+        if np.isinf(self._agreeing(base).min(axis=1)).any():
+            return None
+        device_room = self.device_room * memory_share
+
+        def with_device_priced(costs: Floats) -> tuple[float, float]:
+            return self._least_price(
+                lambda price: self._used(self.device, costs + price * self.device), device_room
+            )
+
+        def host_used(price: float) -> float:
+            costs = base + price * self.host
+            return self._used(self.host, costs + with_device_priced(costs)[1] * self.device)
+
+        _, host_price = self._least_price(host_used, self.host_room)
+        base = base + host_price * self.host
+        too_low, device_price = with_device_priced(base)
+        costs = self._agreeing(base + device_price * self.device)
+        credit = device_price * device_room + host_price * self.host_room
+        bound = float(costs.min(axis=1) @ self.counts) * _SAFETY - credit
+        eager = self._agreeing(base + too_low * self.device).argmin(axis=1)
+        return Relaxed(bound, costs, self._fill(costs, eager, device_room))
+
+    def _used(self, sizes: Floats, costs: Floats) -> float:
+        return float(sizes[self._rows, self._agreeing(costs).argmin(axis=1)] @ self.counts)
+
+    def _least_price(self, used_at: Callable[[float], float], room: float) -> tuple[float, float]:
+        """A price just too low to fit the room, and one just high enough."""
+        if used_at(0.0) <= room:
+            return 0.0, 0.0
+        low, high = (factor * max(self._scale, 1e-9) / max(room, 1.0) for factor in _PRICE_RANGE)
+        for _ in range(_BISECTIONS):
+            middle = (low * high) ** 0.5
+            low, high = (low, middle) if used_at(middle) <= room else (middle, high)
+        return low, high
+
+    def _fill(self, costs: Floats, eager: Ints, room: float) -> Ints:
+        """Alike tables all flip at one price, so let as many as fit keep the larger candidate."""
+        frugal = costs.argmin(axis=1)
+        room -= float(self.device[self._rows, frugal] @ self.counts)
+        picks = np.zeros(len(self._space.menu_of), dtype=np.int64)
+        for row, menu in enumerate(self._space.menus):
+            picks[menu.tables] = frugal[row]
+            extra = self.device[row, eager[row]] - self.device[row, frugal[row]]
+            if extra > 0 and room > 0 and np.isfinite(costs[row, eager[row]]):
+                upgraded = menu.tables[: int(room // extra)]
+                picks[upgraded] = eager[row]
+                room -= extra * len(upgraded)
+        return picks
+
+    def _switch_values(self) -> list[tuple[list[int], Floats]]:
+        """For each switch, its menus, and for each value a mask: infinite where it disagrees."""
+        members: dict[Hashable, list[int]] = defaultdict(list)
+        for row, menu in enumerate(self._space.menus):
+            for key in {c.switch[0] for c in menu.candidates if c.switch}:
+                members[key].append(row)
+        if not members:
+            return []
+        values = self.matrix(_switch_value)
+        switches = []
+        for rows in members.values():
+            own = values[rows]
+            settings = np.unique(own[self.offered[rows] & (own >= 0)])[:, None, None]
+            switches.append((rows, np.where((own < 0) | (own == settings), 0.0, np.inf)))
+        return switches
+
+    def _agreeing(self, costs: Floats) -> Floats:
+        """Sets each switch to its cheapest value, and rules out the candidates that disagree."""
+        if self._switches:
+            costs = costs.copy()
+        for rows, masks in self._switches:
+            totals = (costs[rows] + masks).min(axis=2) @ self.counts[rows]
+            costs[rows] += masks[totals.argmin()]
+        return costs
+
+
+def _switch_value(candidate: Candidate) -> int:
+    return -1 if candidate.switch is None else candidate.switch[1]

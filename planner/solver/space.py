@@ -1,0 +1,37 @@
+"""What the search chooses from, and the room that it has."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from planner.candidates.candidate import Candidate, Menu
+from planner.candidates.pricing import speed_classes
+from planner.cost.batch import Floats
+from planner.problem import Cluster
+
+
+class Choice(NamedTuple):
+    candidate: Candidate
+    # The first rank of each piece.
+    starts: tuple[int, ...]
+
+    def ranks(self) -> list[int]:
+        return [start + step for start in self.starts for step in range(self.candidate.span)]
+
+
+class Space:
+    def __init__(self, menus: Sequence[Menu], cluster: Cluster, in_order: bool) -> None:
+        self.menus = menus
+        self.in_order = in_order
+        menu_of = {table: menu for menu in menus for table in menu.tables}
+        self.menu_of = [menu_of[table] for table in range(len(menu_of))]
+        self.world = cluster.world_size
+        self.local = cluster.local_world_size
+        self.hosts = cluster.hosts
+        self.device_room = np.array(cluster.usable_device_bytes(), dtype=np.int64)
+        self.host_room = np.array(cluster.usable_host_bytes(), dtype=np.int64)
+        self.speed_of_rank = np.repeat(speed_classes(cluster), self.local)
+
+    def ms_by_rank(self, candidate: Candidate) -> Floats:
+        return np.take(candidate.ms, self.speed_of_rank)

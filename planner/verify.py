@@ -1,0 +1,200 @@
+"""Rechecks any plan against its inputs and against what torchrec gets wrong.
+
+The rules are stated here a second time, on finished shards, so that a slip in the candidates or
+in the solver cannot pass unseen. docs/safety.md gives the evidence for each.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from constraints import vocabulary as words
+from constraints.errors import some_of
+from hardware_profiles.units import format_size
+from planner.cost.memory import kernel_group
+from planner.cost.usage import Usage, usage_of
+from planner.problem import Cluster, Entry, Problem
+from planner.result import Placement, Shard, shards_of
+from planner.traits import Traits, feature_names, traits_of
+
+
+class _Placed(NamedTuple):
+    entry: Entry
+    traits: Traits
+    placement: Placement
+    shards: list[Shard]
+
+
+def faults_of(
+    problem: Problem, placements: Sequence[Placement], runs_on: words.Device | None = None
+) -> list[str]:
+    """Every reason why the plan must not run. `runs_on` defaults to the planned device."""
+    cluster, traits = problem.cluster, traits_of(problem)
+    on_cpu = (runs_on or cluster.device) == "cpu"
+    faults = list(_layout_faults(problem, placements))
+    if faults:
+        return faults
+
+    collections: dict[Hashable, list[_Placed]] = defaultdict(list)
+    for entry, table, placement in zip(problem.entries, traits, placements, strict=True):
+        shards = shards_of(placement, table.rows, table.dim, cluster)
+        placed = _Placed(entry, table, placement, shards)
+        collections[table.collection].append(placed)
+        broken = {**_rule_checks(problem, placed), **_kernel_checks(placed, on_cpu)}
+        choice = f"{placement.sharding_type}:{placement.compute_kernel}"
+        faults += [f"{entry.label!r} ({choice}): {why}." for why, fails in broken.items() if fails]
+    for tables in collections.values():
+        faults += _mean_pooling_faults(tables)
+        faults += _sequence_width_faults(tables)
+        faults += _empty_shard_faults(tables, on_cpu)
+        faults += _output_dtype_faults(tables, cluster.world_size)
+    return faults + list(_memory_faults(usage_of(placements, traits, cluster), cluster))
+
+
+def _layout_faults(problem: Problem, placements: Sequence[Placement]) -> Iterator[str]:
+    cluster = problem.cluster
+    if len(placements) != len(problem.entries):
+        yield f"There are {len(placements)} placements for {len(problem.entries)} tables."
+        return
+    for entry, placement in zip(problem.entries, placements, strict=True):
+        if (placement.module, placement.table) != (entry.table.module, entry.table.name):
+            yield f"{entry.label!r} has the placement of {placement.table!r}. Keep their order."
+            continue
+        kind, ranks = placement.sharding_type, placement.ranks
+        span = cluster.span(kind)
+        blocks = [ranks[start : start + span] for start in range(0, len(ranks), span)]
+        whole = all(
+            block[0] % span == 0 and block == tuple(range(block[0], block[0] + span))
+            for block in blocks
+        )
+        if not ranks or min(ranks) < 0 or max(ranks) >= cluster.world_size:
+            yield f"{entry.label!r}: its ranks must be from 0 to {cluster.world_size - 1}."
+        elif not whole:
+            unit = "every rank" if kind in words.WORLD_WIDE_TYPES else "whole hosts"
+            yield f"{entry.label!r}: {kind} must list the ranks of {unit}, in order."
+        elif len(blocks) > 1 and kind not in words.COLUMN_SPLIT_TYPES:
+            yield f"{entry.label!r}: {kind} cannot split columns, so it takes {span} rank(s)."
+        elif entry.table.embedding_dim % len(blocks):
+            yield f"{entry.label!r}: its columns do not divide into {len(blocks)} equal blocks."
+
+
+def _rule_checks(problem: Problem, placed: _Placed) -> dict[str, bool]:
+    rule, sharder = placed.entry.rule, problem.sharder_of(placed.entry.table)
+    kind, kernel = placed.placement.sharding_type, placed.placement.compute_kernel
+    hosts = {rank // problem.cluster.local_world_size for rank in placed.placement.ranks}
+    narrowest = min(rule.min_partition or 0, placed.traits.dim)
+    offered = sharder.offered is None or kernel in sharder.offered.get(kind, ())
+    unasked = kind in sharder.on_request and not rule.sharding_types
+    return {
+        "its rule does not allow this sharding type": kind not in (rule.sharding_types or [kind]),
+        "its rule does not allow this kernel": kernel not in (rule.compute_kernels or [kernel]),
+        "its shards are narrower than its min_partition": placed.shards[0].columns < narrowest,
+        "the sharder does not offer this choice": not offered or unasked,
+        "this type must stay on one host": kind == "table_column_wise" and len(hosts) > 1,
+        "a CPU has no memory to offload from": problem.cluster.device == "cpu"
+        and kernel in words.OFFLOADED_KERNELS,
+    }
+
+
+def _kernel_checks(placed: _Placed, on_cpu: bool) -> dict[str, bool]:
+    table, kind = placed.traits, placed.placement.sharding_type
+    fused, first = placed.placement.compute_kernel != "dense", placed.shards[0]
+    fused_on_cpu = fused and on_cpu
+    return {
+        "data_parallel and the dense kernel go only with each other": fused
+        == (kind == "data_parallel"),
+        f"a fused shard's width must be a multiple of 4 up to 2048, not {first.columns}": fused
+        and (first.columns % 4 > 0 or first.columns > 2048),
+        "an EmbeddingCollection does not support this type": table.sequence
+        and kind not in words.SEQUENCE_TYPES,
+        "on a CPU the dense kernel pools a sequence table's rows": table.sequence
+        and not fused
+        and on_cpu,
+        "grid_shard computes mean pooling wrongly": table.mean and kind == "grid_shard",
+        "row shards change a weighted mean's divisor": table.mean
+        and table.weighted
+        and kind in words.ROW_SPLIT_TYPES,
+        f"FBGEMM has no fused {table.optimizer} for CPUs": fused_on_cpu
+        and table.optimizer not in ("sgd", "adagrad", "rowwise_adagrad"),
+        "FBGEMM has no bf16 output for CPUs": fused_on_cpu and table.output_dtype == "bf16",
+        "a CPU shard must have under 2**31 - 1 rows": fused_on_cpu and first.rows >= 2**31 - 1,
+    }
+
+
+def _mean_pooling_faults(tables: Sequence[_Placed]) -> Iterator[str]:
+    by_rows = [t for t in tables if t.placement.sharding_type in ("row_wise", "table_row_wise")]
+    culprit = next((t.entry.label for t in by_rows if t.traits.mean), None)
+    if culprit is None:
+        return
+    uses = Counter(name for t in tables for name in feature_names(t.entry))
+    harmed = [
+        t.entry.label
+        for t in tables
+        if t.placement.sharding_type not in ("row_wise", "table_row_wise")
+        or any("@" in f or (uses[f] > 1 and not t.traits.mean) for f in feature_names(t.entry))
+    ]
+    if harmed:
+        yield (
+            f"{culprit!r} is mean-pooled and split by rows, so torchrec would compute "
+            f"wrong outputs for {some_of(harmed)} in the same collection."
+        )
+
+
+def _sequence_width_faults(tables: Sequence[_Placed]) -> Iterator[str]:
+    split = [t for t in tables if t.traits.sequence and t.placement.sharding_type == "column_wise"]
+    if len({t.shards[0].columns for t in split}) > 1:
+        yield (
+            f"The column_wise tables {some_of([t.entry.label for t in split])} of one "
+            "EmbeddingCollection have shards of differing widths, which corrupts memory."
+        )
+
+
+def _empty_shard_faults(tables: Sequence[_Placed], on_cpu: bool) -> Iterator[str]:
+    kernels: dict[Hashable, list[tuple[str, Shard]]] = defaultdict(list)
+    for entry, table, placement, shards in tables:
+        kind, kernel = placement.sharding_type, placement.compute_kernel
+        if kind in words.ROW_SPLIT_TYPES:
+            group = kernel_group(table, kind, kernel, shards[0].columns)
+            for shard in shards:
+                kernels[group, shard.rank].append((entry.label, shard))
+    stranded: dict[str, int] = {}
+    for members in kernels.values():
+        label, last = members[-1]
+        if last.rows == 0 and (on_cpu or not any(shard.rows for _, shard in members)):
+            stranded.setdefault(label, last.rank)
+    for label, rank in stranded.items():
+        which = "later table" if on_cpu else "table"
+        yield (
+            f"{label!r} has an empty shard on rank {rank}, and no {which} of the same kind "
+            "has rows there, which crashes FBGEMM."
+        )
+
+
+def _output_dtype_faults(tables: Sequence[_Placed], world_size: int) -> Iterator[str]:
+    sent: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for _, table, placement, _ in tables:
+        if not table.quantised and placement.sharding_type not in words.WORLD_WIDE_TYPES:
+            for rank in placement.ranks:
+                sent[placement.sharding_type][rank].add(table.output_dtype)
+    for kind, by_rank in sent.items():
+        # A rank with no table, or with mixed ones, sends FP32.
+        dtypes = {next(iter(found)) if len(found) == 1 else "fp32" for found in by_rank.values()}
+        if len(dtypes | ({"fp32"} if len(by_rank) < world_size else set())) > 1:
+            yield (
+                f"The {kind} tables beside {tables[0].entry.label!r} do not give every rank "
+                "the same output_dtype, which crashes their all-to-all."
+            )
+
+
+def _memory_faults(usage: Usage, cluster: Cluster) -> Iterator[str]:
+    on_hosts = usage.by_rank(usage.memory.host).reshape(cluster.hosts, -1).sum(axis=1)
+    for unit, memory, used, usable in (
+        ("Rank", "device", usage.by_rank(usage.memory.device), cluster.usable_device_bytes()),
+        ("Host", "host", on_hosts, cluster.usable_host_bytes()),
+    ):
+        for index, (need, have) in enumerate(zip(used, usable, strict=True)):
+            if need > have:
+                yield (
+                    f"{unit} {index} needs {format_size(need)} of {memory} memory and has "
+                    f"{format_size(have)} after the reserve: {format_size(need - have)} short."
+                )
