@@ -47,7 +47,7 @@ def faults_of(
         faults += _mean_pooling_faults(tables)
         faults += _sequence_width_faults(tables)
         faults += _empty_shard_faults(tables, on_cpu)
-        faults += _output_dtype_faults(tables, cluster.world_size)
+        faults += _output_dtype_faults(tables, cluster)
     return faults + list(_memory_faults(usage_of(placements, traits, cluster), cluster))
 
 
@@ -157,32 +157,34 @@ def _empty_shard_faults(tables: Sequence[_Placed], on_cpu: bool) -> Iterator[str
             group = kernel_group(table, kind, kernel, shards[0].columns)
             for shard in shards:
                 kernels[group, shard.rank].append((entry.label, shard))
-    stranded: dict[str, int] = {}
+    stranded: dict[str, str] = {}
     for members in kernels.values():
-        label, last = members[-1]
-        if last.rows == 0 and (on_cpu or not any(shard.rows for _, shard in members)):
-            stranded.setdefault(label, last.rank)
-    for label, rank in stranded.items():
-        which = "later table" if on_cpu else "table"
-        yield (
-            f"{label!r} has an empty shard on rank {rank}, and no {which} of the same kind "
-            "has rows there, which crashes FBGEMM."
-        )
+        has_rows = any(shard.rows for _, shard in members)
+        later_widths = set()
+        for label, shard in reversed(members):
+            if shard.rows == 0 and not has_rows:
+                stranded.setdefault(label, f"rank {shard.rank}, where no table like it has rows")
+            elif shard.rows == 0 and on_cpu and later_widths != {shard.columns}:
+                stranded.setdefault(
+                    label, f"CPU rank {shard.rank}, and is not followed by tables of its width only"
+                )
+            later_widths.add(shard.columns)
+    for label, where in stranded.items():
+        yield f"{label!r} has an empty shard on {where}. FBGEMM would crash or train wrongly."
 
 
-def _output_dtype_faults(tables: Sequence[_Placed], world_size: int) -> Iterator[str]:
-    sent: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+def _output_dtype_faults(tables: Sequence[_Placed], cluster: Cluster) -> Iterator[str]:
+    reached: dict[str, set[int]] = defaultdict(set)
     for _, table, placement, _ in tables:
-        if not table.quantised and placement.sharding_type not in words.WORLD_WIDE_TYPES:
-            for rank in placement.ranks:
-                sent[placement.sharding_type][rank].add(table.output_dtype)
-    for kind, by_rank in sent.items():
-        # A rank with no table, or with mixed ones, sends FP32.
-        dtypes = {next(iter(found)) if len(found) == 1 else "fp32" for found in by_rank.values()}
-        if len(dtypes | ({"fp32"} if len(by_rank) < world_size else set())) > 1:
+        narrow = table.output_dtype != "fp32" and not table.quantised
+        if narrow and cluster.span(placement.sharding_type) < cluster.world_size:
+            reached[placement.sharding_type].update(placement.ranks)
+    mixed = len({t.traits.output_dtype for t in tables}) > 1
+    for kind, ranks in reached.items():
+        if mixed or len(ranks) < cluster.world_size:
             yield (
-                f"The {kind} tables beside {tables[0].entry.label!r} do not give every rank "
-                "the same output_dtype, which crashes their all-to-all."
+                f"The {kind} tables of the collection with {tables[0].entry.label!r} must give "
+                "every rank a shard of the same output_dtype, or their all-to-all crashes."
             )
 
 

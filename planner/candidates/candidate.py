@@ -70,6 +70,11 @@ class Candidate:
         later = self.position > other.position or not in_order
         return later and not self.leaves_empty and self.group == other.group
 
+    def upsets(self, other: "Candidate", in_order: bool) -> bool:
+        """Whether FBGEMM's CPU kernel could update this with the width of `other`'s empty shard."""
+        not_earlier = in_order and self.position >= other.position
+        return not_earlier and self.width != other.width and self.group == other.group
+
 
 @dataclass(eq=False, slots=True)
 class Menu:

@@ -48,7 +48,8 @@ _MEAN_LIMIT = (
 _WIDTH_LIMIT = "the column_wise shards of an EmbeddingCollection must all have one width"
 _EMPTY_LIMIT = (
     "an empty row shard crashes FBGEMM unless a larger table with the same sharding type, dtype, "
-    "pooling and settings has rows on that rank (on a CPU, one declared later in the collection)"
+    "pooling and settings has rows on that rank (on a CPU it must come later in the "
+    "collection, and all such later tables must have the empty shard's width)"
 )
 _OUTPUT_LIMIT = (
     "with a 16-bit output_dtype and no quantised communication, each sharding type in use needs "

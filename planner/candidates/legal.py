@@ -47,13 +47,16 @@ def options_of(
     for kind, kernel in _asked_for(request):
         reason = (
             _sharder_objection(request, sharder, kind, kernel)
-            or _type_objection(request, cluster, kind, last_resort)
+            or _type_objection(request, cluster, kind)
             or _kernel_objection(request.traits, cluster, kind, kernel)
         )
         widths = [] if reason else _widths(request, kind, kernel, last_resort)
         options += [Option(kind, kernel, width) for width in widths]
         if not widths:
             reasons.append(reason or _width_objection(request, kind))
+    if request.traits.sequence and any(option.kernel != "dense" for option in options):
+        # It works only on CUDA, so it is kept for tables that have no other way.
+        options = [option for option in options if option.kernel != "dense"]
     if not options and not reasons:
         reasons.append("data_parallel and the dense kernel go only with each other")
     return options, list(dict.fromkeys(reasons))
@@ -80,13 +83,11 @@ def _sharder_objection(
     return None if kernel in sharder.offered[kind] else f"the sharder does not offer {kernel}"
 
 
-def _type_objection(
-    request: Request, cluster: Cluster, kind: ShardingType, last_resort: bool
-) -> str | None:
+def _type_objection(request: Request, cluster: Cluster, kind: ShardingType) -> str | None:
     table = request.traits
     if table.sequence and kind not in words.SEQUENCE_TYPES:
         return f"an EmbeddingCollection does not support {kind}"
-    if table.sequence and kind == "data_parallel" and (cluster.device == "cpu" or not last_resort):
+    if table.sequence and kind == "data_parallel" and cluster.device == "cpu":
         return "on a CPU the dense kernel of data_parallel pools a sequence table's rows"
     if table.mean and kind in words.ROW_SPLIT_TYPES:
         if kind == "grid_shard":

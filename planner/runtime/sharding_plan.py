@@ -88,9 +88,7 @@ class _RecordedStats(torchrec_types.CacheStatistics):
 def _spec(placement: Placement, table: Traits, cluster: Cluster, device: Device) -> Any:
     if placement.sharding_type == "data_parallel":
         return None
-    # The constructor compares all pairs of shards for overlap, which the verifier has ruled out.
-    spec = object.__new__(torchrec_types.EnumerableShardingSpec)
-    spec.shards = [
+    shards = [
         torchrec_types.ShardMetadata(
             shard_offsets=[shard.row_offset, shard.column_offset],
             shard_sizes=[shard.rows, shard.columns],
@@ -99,7 +97,7 @@ def _spec(placement: Placement, table: Traits, cluster: Cluster, device: Device)
         )
         for shard in shards_of(placement, table.rows, table.dim, cluster)
     ]
-    return spec
+    return torchrec_types.EnumerableShardingSpec(shards)
 
 
 def _cache_params(entry: Entry, table: Traits, placement: Placement) -> Any:

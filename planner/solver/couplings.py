@@ -23,7 +23,7 @@ def add_switches(model: cp_model.CpModel, variables: Variables) -> None:
 
 
 def add_shelters(model: cp_model.CpModel, variables: Variables, rest: Layout) -> None:
-    """Every piece with an empty shard has a companion on the same ranks."""
+    """Every piece with an empty shard has a companion on the same ranks, and none that it upsets."""
     needs = [(p.candidate, p.start, p) for p in variables.pieces if p.candidate.leaves_empty]
     fixed = [
         (candidate, start, None)
@@ -36,18 +36,27 @@ def add_shelters(model: cp_model.CpModel, variables: Variables, rest: Layout) ->
     neighbours: dict[Hashable, list[Piece]] = defaultdict(list)
     for piece in variables.pieces:
         neighbours[piece.candidate.group, piece.start].append(piece)
-    sheltered = {c: rest.sheltered_starts(c) for c in {c for c, _, _ in (*needs, *fixed)}}
+    shelter = {c: rest.shelter(c) for c in {c for c, _, _ in (*needs, *fixed)}}
+    in_order = rest.space.in_order
     for candidate, start, own in (*needs, *fixed):
-        if start in sheltered[candidate]:
-            continue
-        companions = LinearExpr.sum(
-            [
-                piece.number
-                for piece in neighbours[candidate.group, start]
-                if piece.candidate.shelters(candidate, rest.space.in_order)
-            ]
-        )
-        model.add(companions >= 1 if own is None else companions * own.most >= own.number)
+        sheltered, barred = shelter[candidate]
+        beside = neighbours[candidate.group, start]
+        conditions = []
+        if start not in sheltered:
+            companions = [p for p in beside if p.candidate.shelters(candidate, in_order)]
+            conditions.append(_total(companions) >= 1)
+        if upset := [p for p in beside if p.candidate.upsets(candidate, in_order)]:
+            conditions.append(_total(upset) == 0)
+        if own is not None and start in barred:
+            model.add(own.number == 0)
+        elif own is None:
+            for condition in conditions:
+                model.add(condition)
+        elif conditions:
+            present = model.new_bool_var("")
+            model.add(own.number == 0).only_enforce_if(~present)
+            for condition in conditions:
+                model.add(condition).only_enforce_if(present)
 
 
 def add_exchanges(model: cp_model.CpModel, variables: Variables, rest: Layout) -> None:

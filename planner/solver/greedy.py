@@ -29,7 +29,9 @@ def place(space: Space, relaxed: Relaxed, memory_weight: float) -> Layout | None
             return None
     if any(len(ranks) < space.world for ranks in layout.reached_ranks().values()):
         return None
-    return layout
+    gapped = [choice for choice in layout.choices.values() if choice.candidate.leaves_empty]
+    barred = {candidate: layout.shelter(candidate)[1] for candidate in {c for c, _ in gapped}}
+    return layout if all(barred[c].isdisjoint(starts) for c, starts in gapped) else None
 
 
 def _try(layout: Layout, table: int, candidate: Candidate, ms_per_byte: float) -> bool:
@@ -73,8 +75,8 @@ def _best_start(
     if span > 1:
         score = score.reshape(sites, span).max(axis=1)
     if candidate.leaves_empty:
-        sheltered = [start // span for start in layout.sheltered_starts(candidate)]
-        score[~np.isin(np.arange(sites), sheltered)] = np.inf
+        sheltered, barred = layout.shelter(candidate)
+        score[~np.isin(np.arange(sites) * span, list(sheltered - barred))] = np.inf
     if candidate.exchange is not None:
         reached = [*layout.reached_ranks()[candidate.exchange], *taken]
         elsewhere = np.where(np.isin(np.arange(sites) * span, reached), np.inf, score)

@@ -70,14 +70,16 @@ class Layout:
         key, value = candidate.switch
         return all(other == value for other in +self.switches[key])
 
-    def sheltered_starts(self, candidate: Candidate) -> set[int]:
-        """Where a candidate with empty shards may go."""
-        return {
-            start
-            for other, starts in self.choices.values()
-            if other.shelters(candidate, self.space.in_order)
-            for start in starts
-        }
+    def shelter(self, candidate: Candidate) -> tuple[set[int], set[int]]:
+        """For a candidate with empty shards: where it has a companion, and where it may not go."""
+        sheltered, barred = set[int](), set[int]()
+        for other, starts in self.choices.values():
+            if other.sharding_type == candidate.sharding_type:
+                if other.shelters(candidate, self.space.in_order):
+                    sheltered.update(starts)
+                if other.upsets(candidate, self.space.in_order):
+                    barred.update(starts)
+        return sheltered, barred
 
     def reached_ranks(self) -> dict[Hashable, set[int]]:
         """For each exchange in use, the ranks that take part in it."""
