@@ -23,7 +23,7 @@ def add_switches(model: cp_model.CpModel, variables: Variables) -> None:
 
 
 def add_shelters(model: cp_model.CpModel, variables: Variables, rest: Layout) -> None:
-    """Every piece with an empty shard has a companion on the same ranks, and none that it upsets."""
+    """Every piece with an empty shard has a companion on its ranks, and none that upsets it."""
     needs = [(p.candidate, p.start, p) for p in variables.pieces if p.candidate.leaves_empty]
     fixed = [
         (candidate, start, None)

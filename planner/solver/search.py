@@ -69,9 +69,11 @@ class _Search:
             return None
         best: Layout | None = None
         for seed in seeds(self.space, self.relaxation, self.bound_ms):
+            if self.engine.out_of_time():
+                break
             if seed and (best is None or seed.step_ms < best.step_ms):
                 best = seed
-            if self.done(best) if best else self.engine.out_of_time():
+            if best and self.done(best):
                 break
         if best:
             return best
@@ -80,7 +82,10 @@ class _Search:
         if status == cp_model.INFEASIBLE:
             return None
         if status not in _SOLVED:
-            raise TimeLimitError("No plan")
+            raise TimeLimitError(
+                f"No plan was found within the time limit of {self.engine.options.time_limit:g} s, "
+                "but one may still exist. Raise time_limit, or leave more memory free."
+            )
         return layout_of(self.space, model.variables.read(solver).items())
 
     def solve_whole(self, best: Layout, work: float) -> Layout:

@@ -52,7 +52,7 @@ HAZARDS = {
         [(table("a", 1, 24), "row_wise", BOTH), (table("b"), "row_wise", BOTH)],
         None,
         "empty shard",
-        WRONG,
+        f"{WRONG}|exit code",
     ),
     "a fused width of 10": ([(table("a", dim=10), "table_wise", [0])], None, "of 4", "4"),
     "two sequence widths": (

@@ -1,0 +1,112 @@
+import json
+import os
+import pickle
+from importlib.resources import files
+from pathlib import Path
+
+import jsonschema
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from planner import InputError, Plan
+from planner.io.plan_json import json_schema
+
+SAMPLE = Path(__file__).parents[1] / "samples" / "plan-v1.json"
+TEXT = SAMPLE.read_text()
+
+
+def edited(path, value):
+    document = holder = json.loads(TEXT)
+    for key in path[:-1]:
+        holder = holder[key]
+    holder[path[-1]] = value
+    return json.dumps(document)
+
+
+def paths_in(value, path=()):
+    keys = (
+        value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+    )
+    for key in keys:
+        yield (*path, key)
+        yield from paths_in(value[key], (*path, key))
+
+
+def test_a_version_1_file_opens_whole():
+    loaded = Plan.from_json(SAMPLE)
+    assert loaded.step_ms == pytest.approx(json.loads(TEXT)["step_ms"])
+    assert (loaded.status, loaded.fingerprint) == ("optimal", "fe516a3c3e7f898fdf27aedef5da55cb")
+    assert len(set(loaded.tables.sharding_type)) == 7
+    assert loaded.to_json() == TEXT
+
+
+def test_a_plan_survives_a_file_a_pickle_and_reformatting(tmp_path):
+    loaded, path = Plan.from_json(TEXT), tmp_path / "plan.json"
+    assert loaded.to_json(path) == path.read_text()
+    reformatted = json.dumps(json.loads(TEXT), indent=4, sort_keys=True).replace(".0,", ",")
+    path.write_text(reformatted, encoding="utf-16")
+    assert Plan.from_json(str(path)) == pickle.loads(pickle.dumps(loaded)) == loaded
+
+
+def test_the_published_schema_is_current_and_accepts_plans():
+    schema = json.loads((files("planner") / "plan.schema.json").read_text())
+    assert schema == json_schema(), "run make schema"
+    jsonschema.validate(json.loads(TEXT), schema)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(json.loads(edited(("placements", 0, "ranks"), "all")), schema)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (TEXT[:500], "damaged.*line"),
+        ("[" * 100_000, "damaged"),
+        ("", "damaged"),
+        ('{"a": 1}', "no format_version"),
+        (TEXT.replace('"step_ms"', '"step_ms": 1, "step_ms"'), "'step_ms' appears twice"),
+        (edited(("format_version",), 2), "newer.*Upgrade"),
+        (edited(("placements", 0, "ranks"), [99]), "from 0 to 3"),
+        (edited(("placements", 0, "sharding_type"), "tablewise"), "Did you mean 'table_wise'"),
+        (edited(("placements",), []), "0 placements for"),
+        (edited(("problem", "cluster", "device_memory"), [2**20]), "short"),
+        ("missing.json", "Cannot read"),
+    ],
+    ids=range(11),
+)
+def test_a_bad_file_gets_a_clear_error(text, message):
+    with pytest.raises(InputError, match=message):
+        Plan.from_json(text)
+
+
+def test_a_valid_edit_is_priced_again_and_loses_its_proof():
+    loaded = Plan.from_json(edited(("problem", "batch_size"), 1024))
+    assert loaded.step_ms > Plan.from_json(TEXT).step_ms
+    assert (loaded.lower_bound_ms, loaded.status) == (0, "feasible")
+    assert "edited" in " ".join(loaded.warnings)
+    assert Plan.from_json(loaded.to_json()) == loaded
+
+
+@given(
+    st.sampled_from(list(paths_in(json.loads(TEXT)))),
+    st.sampled_from([None, -1, 0, 10**400, 1e308, float("nan"), "", "x", True, [], {}, [[]]]),
+)
+def test_any_edit_gives_a_usable_plan_or_an_input_error(path, value):
+    try:
+        loaded = Plan.from_json(edited(path, value))
+    except InputError:
+        return
+    assert 0 <= loaded.gap <= 1
+    assert len(loaded.tables) == len(json.loads(TEXT)["placements"])
+
+
+def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
+    def full_disk(_):
+        raise OSError(28, "No space left on device")
+
+    path = tmp_path / "plan.json"
+    path.write_text("old")
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(InputError, match="No space left"):
+        Plan.from_json(TEXT).to_json(path)
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("plan.json", "old")]

@@ -1,0 +1,139 @@
+"""The solver steers around what torchrec gets wrong, and says why when the rules force it."""
+
+import re
+
+import pytest
+
+from planner import InfeasibleError, Rule, Table
+from planner.verify import faults_of
+from support.jobs import choices, gpu, placed, problem_for, quick_plan, sized
+
+MEAN = Table("mean", 10**7, 4, pooling="mean", pooling_factors=200)
+TINY = Table("tiny", 3, 64)
+
+
+def test_a_row_wise_mean_takes_its_whole_collection_with_it_and_no_other():
+    elsewhere = Table("elsewhere", 3, 64, module="other")
+    result = quick_plan([TINY, MEAN, elsewhere])
+    assert choices(result) == {
+        "tiny": "row_wise:fused",
+        "mean": "row_wise:fused",
+        "elsewhere": "data_parallel:dense",
+    }
+
+
+def test_a_mean_table_gives_up_row_shards_beside_a_forced_replica():
+    result = quick_plan([TINY, MEAN], constraints={"tiny": "data_parallel"})
+    assert choices(result)["mean"] == "table_wise:fused"
+
+
+def sequence(name, dim=64):
+    return Table(name, 1000, dim, sequence=True)
+
+
+@pytest.mark.parametrize(
+    ("tables", "rules", "hardware", "reason"),
+    [
+        (
+            [TINY, MEAN],
+            {"tiny": "data_parallel", "mean": "row_wise"},
+            "h100",
+            "'mean' must be split by rows and 'tiny' cannot",
+        ),
+        ([MEAN], {"mean": "grid_shard"}, "h100", "mean pooling wrongly"),
+        ([Table("one", 1, 8)], {"one": "row_wise"}, "h100", "too few rows"),
+        ([TINY, Table("one", 1, 64)], {"*": "row_wise"}, "cpu", "must come later"),
+        ([Table("wide", 9, 4096)], {"wide": "table_wise"}, "h100", "over the 2048"),
+        ([sequence("s")], {"s": "grid_shard"}, "h100", "does not support grid_shard"),
+        ([sequence("s")], {"s": "data_parallel"}, "cpu", "pools a sequence"),
+        ([TINY], {"tiny": "row_wise:dense"}, "h100", "only with each other"),
+        ([TINY], {"tiny": "*:fused_uvm"}, "cpu", "needs a GPU"),
+        (
+            [TINY],
+            {"tiny": Rule(sharding_types="table_wise", output_dtype="fp16")},
+            "h100",
+            "output_dtype",
+        ),
+        (
+            [sized("a", 20, sequence=True), sequence("b")],
+            {"*": "column_wise:fused", "b": Rule(min_partition=64)},
+            gpu(),
+            "no width in common",
+        ),
+        ([sized(name, 12) for name in "abc"], {"*": "*:fused"}, gpu(), r"4\.00 GiB short"),
+        (
+            [sized(name, 9) for name in "abc"],
+            {"*": "table_wise:fused"},
+            gpu(),
+            "cannot be arranged",
+        ),
+    ],
+)
+def test_rules_that_force_a_bad_plan_are_refused_with_the_reason(tables, rules, hardware, reason):
+    with pytest.raises(InfeasibleError, match=reason):
+        quick_plan(tables, hardware, constraints=rules)
+
+
+def test_host_memory_is_one_pool_for_each_host():
+    tables, rules = [sized("t", 30)], {"t": "table_wise:fused_uvm"}
+    hardware = gpu(host_memory="32GiB")
+    assert quick_plan(tables, hardware, constraints=rules).ranks.host_bytes.max() == 30 * 2**30
+    with pytest.raises(InfeasibleError, match="of host memory"):
+        quick_plan(tables, gpu(host_memory="16GiB"), local_world_size=1, constraints=rules)
+
+
+def test_shards_go_below_32_columns_only_when_nothing_else_fits():
+    rules = {"t": "column_wise:fused"}
+    assert (
+        quick_plan([sized("t", 8, 32)], gpu(), constraints=rules).tables.shard_columns.item() == 32
+    )
+    assert (
+        quick_plan([sized("t", 20, 32)], gpu(), constraints=rules).tables.shard_columns.item() == 16
+    )
+
+
+def test_a_table_wider_than_a_fused_shard_is_split():
+    assert quick_plan([Table("t", 10**6, 4096)], world_size=1).tables.shard_columns.item() == 2048
+
+
+def test_a_data_parallel_sequence_table_is_for_gpus_and_only_when_forced():
+    small = Table("s", 4, 64, sequence=True, pooling_factors=50)
+    assert choices(quick_plan([small]))["s"] != "data_parallel:dense"
+    forced = quick_plan([small], constraints={"s": "data_parallel"})
+    assert any("only on CUDA" in warning for warning in forced.warnings)
+
+
+def test_choices_that_change_training_carry_warnings():
+    tables, rules = [sized("big", 20), TINY], {"big": "column_wise:fused", "tiny": "data_parallel"}
+    replica, split = sorted(
+        quick_plan(tables, gpu(), optimizer="rowwise_adagrad", constraints=rules).warnings
+    )
+    assert re.search("does not update data_parallel.*: 'tiny'.$", replica)
+    assert re.search("splitting columns changes the updates.*: 'big'.$", split)
+    assert quick_plan(tables[:1], gpu(), optimizer="sgd").warnings == []
+
+
+@pytest.mark.parametrize(
+    ("choice", "ranks", "fault"),
+    [
+        ("row_wise", [1, 0, 2, 3], "every rank, in order"),
+        ("row_wise", [0, 1], "every rank, in order"),
+        ("data_parallel", [0], "every rank, in order"),
+        ("table_row_wise", [1, 2], "whole hosts"),
+        ("table_row_wise", [0, 1, 2, 3], "cannot split columns"),
+        ("table_column_wise", [1, 2], "one host"),
+        ("table_wise", [4], "from 0 to 3"),
+        ("table_wise", [], "from 0 to 3"),
+        ("column_wise", [0, 1, 2], "3 equal blocks"),
+        ("column_wise", [0] * 8, "min_partition"),
+        ("table_wise:dense", [0], "only with each other"),
+        ("table_wise:fused_uvm", [0], "does not allow this kernel"),
+        ("table_wise", [0], "GiB short"),
+    ],
+)
+def test_the_verifier_finds_each_fault(choice, ranks, fault):
+    table = sized("t", 20)
+    rules = {"t": Rule(compute_kernels=["fused", "dense"], min_partition=16)}
+    problem = problem_for([table], gpu(), 4, 2, rules=rules)
+    assert faults_of(problem, [placed(table, "column_wise", [3, 0])]) == []
+    assert fault in " ".join(faults_of(problem, [placed(table, choice, ranks)]))
