@@ -14,6 +14,7 @@ from planner.options import SolveOptions
 from planner.pipeline import solve_problem
 from planner.planned import Plan
 from planner.problem import Entry
+from planner.report.progress import ProgressLine
 from planner.result import Result
 from planner.table import Table
 
@@ -31,6 +32,7 @@ def plan(
     reserve: float | str | None = None,
     options: SolveOptions | None = None,
     process_group: Any = None,
+    progress: bool = False,
 ) -> Plan:
     """Chooses each table's sharding type, kernel, column width and ranks.
 
@@ -48,6 +50,7 @@ def plan(
             Defaults to 15%, plus 6 times the dense parameters, plus 20 batches of ids.
         options: Settings of the search.
         process_group: Solve on its first rank, and give every rank the plan or the error.
+        progress: Show the cost, the bound and the seconds while searching.
 
     Raises:
         InputError: Something given cannot be used.
@@ -61,7 +64,8 @@ def plan(
         inventory = _read_tables(tables, sharders, cluster.device)
         problem = problem_of(inventory, cluster, batch_size, _optimizer(optimizer), constraints)
         problem = with_reserve(problem, reserve, inventory.dense_bytes)
-        return solve_problem(problem, checked_options(options), notes + inventory.notes)
+        with ProgressLine(progress) as line:
+            return solve_problem(problem, checked_options(options), notes + inventory.notes, line)
 
     if process_group is None:
         return Plan(solve(world_size), sharders)

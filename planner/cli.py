@@ -61,6 +61,10 @@ def _plan(
         ),
     ] = None,
     time_limit: Annotated[float, typer.Option(help="A safety cap, in seconds.")] = 300.0,
+    effort: Annotated[float, typer.Option(help="Search this many times as long.")] = 1.0,
+    progress: Annotated[
+        bool | None, typer.Option(help="Show the search's progress. Default: in a terminal.")
+    ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write the plan as JSON.")
     ] = None,
@@ -81,7 +85,8 @@ def _plan(
         batch_size=batch_size,
         optimizer=optimizer,
         reserve=reserve,
-        options=SolveOptions(time_limit=time_limit),
+        options=SolveOptions(time_limit=time_limit, effort=effort),
+        progress=sys.stderr.isatty() if progress is None else progress,
     )
     if output is not None:
         result.to_json(output)

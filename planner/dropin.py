@@ -10,6 +10,7 @@ from planner.assemble import problem_of
 from planner.options import SolveOptions
 from planner.pipeline import solve_problem
 from planner.planned import Plan
+from planner.report.progress import ProgressLine
 from planner.result import Result
 from planner.runtime import planner_base as base
 from planner.runtime.collective import from_first_rank, group_or_world
@@ -53,6 +54,7 @@ class CpSatPlanner(base.ShardingPlanner):
         plan_loader: None = None,
         *,
         options: SolveOptions | None = None,
+        progress: bool = False,
         **unknown: Any,
     ) -> None:
         parts = (
@@ -89,6 +91,7 @@ class CpSatPlanner(base.ShardingPlanner):
         self._batch_size = _DEFAULT_BATCH_SIZE if batch_size is None else batch_size
         self._storage_reservation = storage_reservation
         self._constraints = constraints
+        self._progress = progress
         self.result: Plan | None = None
 
     def plan(self, module: Any, sharders: Sequence[Any] | None = None) -> Any:
@@ -118,7 +121,8 @@ class CpSatPlanner(base.ShardingPlanner):
             self._storage_reservation, self._topology, problem, module, sharders, self._constraints
         )
         problem = problem.model_copy(update={"cluster": read_topology(self._topology, reserved)})
-        return solve_problem(problem, self._options, inventory.notes)
+        with ProgressLine(self._progress) as line:
+            return solve_problem(problem, self._options, inventory.notes, line)
 
     def _finish(self, result: Result | None, sharders: Sequence[Any] | None) -> Any:
         if result is None:

@@ -1,6 +1,6 @@
 """From a problem to a verified result: price the candidates, choose, and check."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from constraints.errors import InfeasibleError, PlanningError, bulleted
 from planner.candidates.conflicts import evident_conflicts, packing_conflicts
@@ -15,9 +15,14 @@ from planner.traits import Traits, traits_of
 from planner.verify import faults_of
 
 
-def solve_problem(problem: Problem, options: SolveOptions, notes: Sequence[str]) -> Result:
+def solve_problem(
+    problem: Problem,
+    options: SolveOptions,
+    notes: Sequence[str],
+    progress: Callable[[float, float], None] = lambda cost_ms, bound_ms: None,
+) -> Result:
     """`notes` are the warnings that reading the inputs gave."""
-    engine = Engine(options)
+    engine = Engine(options, progress)
     traits = traits_of(problem)
     solution = _search(problem, traits, engine)
     placements = tuple(

@@ -160,7 +160,7 @@ def _empty_shard_faults(tables: Sequence[_Placed], on_cpu: bool) -> Iterator[str
     stranded: dict[str, str] = {}
     for members in kernels.values():
         has_rows = any(shard.rows for _, shard in members)
-        later_widths = set()
+        later_widths: set[int] = set()
         for label, shard in reversed(members):
             if shard.rows == 0 and not has_rows:
                 stranded.setdefault(label, f"rank {shard.rank}, where no table like it has rows")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from constraints.vocabulary import Kernel, ShardingType
+from constraints.vocabulary import OFFLOADED_KERNELS, Kernel, ShardingType
 from planner.cost.batch import Ints
 
 
@@ -55,6 +55,14 @@ class Candidate:
     leaves_empty: bool
     # If any chosen candidate has this key, every rank needs a piece of one that does.
     exchange: Hashable | None
+
+    @property
+    def shards(self) -> int:
+        return self.pieces * self.span
+
+    @property
+    def offloaded(self) -> bool:
+        return self.kernel in OFFLOADED_KERNELS
 
     @property
     def one_host(self) -> bool:

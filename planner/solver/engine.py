@@ -1,8 +1,9 @@
 """Runs CP-SAT within a budget of work, so that a search repeats exactly."""
 
+import math
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ortools.sat import sat_parameters_pb2
@@ -16,6 +17,10 @@ _WORK_PER_MODEL = 0.002
 _WORK_PER_VARIABLE = 2e-5
 _SIGNAL_POLL_SECONDS = 0.1
 
+SOLVED = (cp_model.OPTIMAL, cp_model.FEASIBLE)
+# For small models, on which a thorough presolve costs more than it saves.
+LIGHT = {"symmetry_level": 0, "cp_model_probing_level": 0, "max_presolve_iterations": 1}
+
 _KEPT_FOR_OURSELVES = {
     "max_time_in_seconds": "time_limit",
     "max_deterministic_time": "effort",
@@ -28,12 +33,18 @@ _KEPT_FOR_OURSELVES = {
 
 
 class Engine:
-    def __init__(self, options: SolveOptions) -> None:
+    def __init__(self, options: SolveOptions, progress: Callable[[float, float], None]) -> None:
+        """`progress` is called often, with the best cost and the bound so far."""
         self.options = options
         self.work = 0.0
         self.cut_short = False
         self._deadline = time.monotonic() + options.time_limit
         self._user_parameters = _parameters_as_text(options.solver)
+        self._progress, self._figures = progress, (math.inf, 0.0)
+
+    def report(self, cost_ms: float, bound_ms: float) -> None:
+        self._figures = (cost_ms, bound_ms)
+        self._progress(*self._figures)
 
     def out_of_time(self) -> bool:
         self.cut_short = self.cut_short or time.monotonic() >= self._deadline
@@ -52,7 +63,7 @@ class Engine:
         parameters.num_workers = self.options.workers
         parameters.random_seed = self.options.seed
         parameters.catch_sigint_signal = False
-        status = _solve_interruptibly(solver, model)
+        status = _solve_interruptibly(solver, model, lambda: self._progress(*self._figures))
         if status == cp_model.MODEL_INVALID:
             if self._user_parameters:
                 raise InputError(f"CP-SAT refused SolveOptions.solver: {solver.solution_info()}")
@@ -65,7 +76,7 @@ class Engine:
 
 
 def _solve_interruptibly(
-    solver: cp_model.CpSolver, model: cp_model.CpModel
+    solver: cp_model.CpSolver, model: cp_model.CpModel, meanwhile: Callable[[], None]
 ) -> cp_model.CpSolverStatus:
     """Python sees Ctrl-C only on the main thread, and only while that thread runs Python."""
     statuses: list[cp_model.CpSolverStatus] = []
@@ -80,7 +91,7 @@ def _solve_interruptibly(
     threading.Thread(target=solve, daemon=True).start()
     try:
         while not finished.wait(_SIGNAL_POLL_SECONDS):
-            pass
+            meanwhile()
     finally:
         # Repeated, because a stop that comes before the search has begun is lost.
         while not finished.is_set():

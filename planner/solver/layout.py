@@ -9,13 +9,16 @@ from planner.candidates.candidate import Candidate
 from planner.cost.batch import Ints
 from planner.solver.space import Choice, Space
 
+# Loads are float sums, and differ in their last digits with the order of addition.
+FLOAT_SLACK = 1 + 1e-9
+
 
 class Layout:
     def __init__(self, space: Space) -> None:
         self.space = space
         self.choices: dict[int, Choice] = {}
         self.ms = np.zeros(space.world)
-        # Without the caches' padding, which `padding()` gives.
+        # Without the caches' padding.
         self.device = np.zeros(space.world, dtype=np.int64)
         self.host = np.zeros(space.hosts, dtype=np.int64)
         # For each kernel group and shard width, the cache's bytes a column on each rank.
@@ -47,7 +50,9 @@ class Layout:
             self.ms[start] += sign * candidate.ms[space.speed_of_rank[start]]
             self.device[start] += sign * candidate.device.full
         else:
-            self.ms[ranks] += sign * space.ms_by_rank(candidate)[ranks]
+            speed = space.speed_of_rank[start]
+            ms = space.ms_by_rank(candidate) if span == space.world else candidate.ms[speed]
+            self.ms[ranks] += sign * ms
             self.device[ranks] += sign * candidate.device.by_rank()
         if candidate.host.full:
             by_host = host_bytes(candidate, space)
@@ -57,12 +62,6 @@ class Layout:
             by_width = self.caches[candidate.group]
             column = by_width.setdefault(candidate.width, np.zeros(space.world, dtype=np.int64))
             column[ranks] += sign * candidate.cache_column.by_rank()
-
-    def padding(self) -> Ints:
-        total = np.zeros(self.space.world, dtype=np.int64)
-        for by_width in self.caches.values():
-            total += cache_padding(by_width)
-        return total
 
     def agrees_with(self, candidate: Candidate) -> bool:
         if candidate.switch is None:
@@ -88,6 +87,14 @@ class Layout:
             if choice.candidate.exchange is not None:
                 reached[choice.candidate.exchange].update(choice.ranks())
         return reached
+
+    def holds_together(self) -> bool:
+        """Whether every choice that depends on other tables has what it needs."""
+        if any(len(ranks) < self.space.world for ranks in self.reached_ranks().values()):
+            return False
+        gapped = [choice for choice in self.choices.values() if choice.candidate.leaves_empty]
+        shelters = {candidate: self.shelter(candidate) for candidate in {c for c, _ in gapped}}
+        return all(set(starts) <= shelters[c][0] - shelters[c][1] for c, starts in gapped)
 
     def _count_switch(self, candidate: Candidate, sign: int) -> None:
         if candidate.switch is not None:

@@ -9,15 +9,12 @@ from collections.abc import Mapping
 from ortools.sat.python import cp_model
 from ortools.sat.python.cp_model import LinearExpr
 
-from constraints.vocabulary import OFFLOADED_KERNELS
 from planner.solver import couplings
-from planner.solver.layout import Layout, host_bytes
+from planner.solver.layout import FLOAT_SLACK, Layout, host_bytes
 from planner.solver.space import Choice
 from planner.solver.variables import Scope, Variables
 
 _TICKS = 10**8
-# Loads are float sums, and differ in their last digits with the order of addition.
-_FLOAT_SLACK = 1 + 1e-9
 
 
 class _Sum:
@@ -40,8 +37,8 @@ class Model:
         self, rest: Layout, scope: Scope, ceiling_ms: float, hint: Mapping[int, Choice]
     ) -> None:
         self.cp = cp_model.CpModel()
-        self._rest = rest
-        ceiling_ms = ceiling_ms * _FLOAT_SLACK + 1e-12
+        self._rest, self._hint = rest, hint
+        ceiling_ms = ceiling_ms * FLOAT_SLACK + 1e-12
         self.tick_ms = ceiling_ms / _TICKS
         self.variables = Variables(self.cp, rest, scope, ceiling_ms, hint)
         self.step_ticks = self.cp.new_int_var(0, _TICKS, "")
@@ -53,7 +50,9 @@ class Model:
         if hint:
             self.cp.add_hint(self.step_ticks, _TICKS)
 
-    def minimise_step(self) -> None:
+    def minimise_step(self, known_bound_ms: float) -> None:
+        # Rounded ticks may fall below the bound. Holding them to it spares CP-SAT its proof.
+        self.cp.add(self.step_ticks >= min(_TICKS, int(known_bound_ms / self.tick_ms)))
         self.cp.minimize(self.step_ticks)
 
     def minimise_step_and_load(self, load_weight: float) -> None:
@@ -65,19 +64,15 @@ class Model:
         """Fewest offloaded tables, then fewest shards, then fewest sharding types."""
         uses = self.variables.uses
         in_use = {use.candidate.sharding_type: self.cp.new_bool_var("") for use in uses}
-        for choice in self._rest.choices.values():
-            if choice.candidate.sharding_type in in_use:
-                self.cp.add(in_use[choice.candidate.sharding_type] == 1)
         for use in uses:
             self.cp.add(use.number == 0).only_enforce_if(~in_use[use.candidate.sharding_type])
         per_shard = len(in_use) + 1
-        shards = [per_shard * use.candidate.pieces * use.candidate.span for use in uses]
-        per_offload = max(shards) * len(self._rest.space.menu_of) + per_shard
-        weights = [
-            weight + per_offload * (use.candidate.kernel in OFFLOADED_KERNELS)
-            for weight, use in zip(shards, uses, strict=True)
-        ]
+        most_shards = max(use.candidate.shards for use in uses) * len(self._rest.space.menu_of)
+        per_offload = per_shard * (most_shards + 1)
+        weights = [per_shard * c.shards + per_offload * c.offloaded for c, _, _ in uses]
         counts = [use.number for use in uses]
+        for kind, used in in_use.items():
+            self.cp.add_hint(used, any(c.sharding_type == kind for c, _ in self._hint.values()))
         self.cp.minimize(LinearExpr.weighted_sum(counts, weights) + sum(in_use.values()))
 
     def _add_capacities(self) -> list[int]:

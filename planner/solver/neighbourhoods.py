@@ -1,13 +1,42 @@
-"""Picks small parts of a plan, around its slowest rank, for CP-SAT to solve again."""
+"""Has CP-SAT solve small parts of the best plan again, around its slowest rank."""
 
 from collections import defaultdict
 from random import Random
 
+from ortools.sat.python import cp_model
+
+from planner.solver.engine import LIGHT, SOLVED
 from planner.solver.layout import Layout
+from planner.solver.model import Model
+from planner.solver.state import State
 from planner.solver.variables import Scope
 
+_PART_WORK = 0.02
+_FEWEST_TABLES, _MOST_TABLES = 4, 40
+_LOAD_WEIGHT = 0.5
 
-def around_slowest(layout: Layout, random: Random, size: int) -> Scope:
+
+class Improver:
+    """Parts grow while CP-SAT finishes them, and shrink while it does not."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._size = 2 * _FEWEST_TABLES
+
+    def solve_a_part(self) -> None:
+        state = self._state
+        scope = _around_slowest(state.best, state.random, self._size)
+        old = {table: state.best.remove(table) for table in scope.tables}
+        model = Model(state.best, scope, state.best_ms, old)
+        model.minimise_step_and_load(_LOAD_WEIGHT)
+        solver, status = state.engine.run(model.cp, _PART_WORK, cut_level=0, **LIGHT)
+        grown = self._size + (1 if status == cp_model.OPTIMAL else -1)
+        self._size = min(_MOST_TABLES, max(_FEWEST_TABLES, grown))
+        usable = status in SOLVED and not state.engine.cut_short
+        state.replace(model.variables.read(solver) if usable else old, old)
+
+
+def _around_slowest(layout: Layout, random: Random, size: int) -> Scope:
     """`size` is the rough number of tables to free."""
     space = layout.space
     on_rank: dict[int, list[int]] = defaultdict(list)

@@ -27,6 +27,8 @@ class Relaxed:
     costs: Floats
     # By table: the index of its candidate.
     picks: Ints
+    # By menu and candidate: a bound on every plan in which one such table takes it.
+    bounds_ms: Floats
 
 
 class Relaxation:
@@ -40,16 +42,19 @@ class Relaxation:
         self.span = self.matrix(lambda c: c.span)
         self.pieces = self.matrix(lambda c: c.pieces)
         self.needy = self.matrix(lambda c: c.needy) > 0
+        self.offloaded = self.matrix(lambda c: c.offloaded) > 0
         self.device = self.matrix(lambda c: c.device.total) * self.pieces
         self.host = self.matrix(lambda c: c.host.total) * self.pieces
         self.shard_device = self.matrix(lambda c: c.device.full)
+        self.full_shards = self.matrix(lambda c: c.device.full_count) * self.pieces
         self.device_room = float(space.device_room.sum())
         self.host_room = float(space.host_room.sum())
 
         ranks = np.bincount(space.speed_of_rank)
         by_speed = np.array([self.matrix(lambda c, k=k: c.ms[k]) for k in range(len(ranks))])
         everywhere = self.span == space.world
-        self.shard_ms: Floats = np.where(everywhere, by_speed.max(axis=0), by_speed.min(axis=0))
+        self.fastest_ms: Floats = by_speed.min(axis=0)
+        self.shard_ms: Floats = np.where(everywhere, by_speed.max(axis=0), self.fastest_ms)
         # No weighted mean of the ranks' loads exceeds the slowest. Faster ranks weigh more.
         work = np.where(self.offered, by_speed * self.span * self.pieces, np.inf).min(axis=2)
         speed = 1 / np.maximum(work @ self.counts, 1e-300)
@@ -90,7 +95,16 @@ class Relaxation:
         credit = device_price * device_room + host_price * self.host_room
         bound = float(costs.min(axis=1) @ self.counts) * _SAFETY - credit
         eager = self._agreeing(base + too_low * self.device).argmin(axis=1)
-        return Relaxed(bound, costs, self._fill(costs, eager, device_room))
+        unswitched = base + device_price * self.device
+        least = unswitched.min(axis=1)
+        bounds = (least @ self.counts + unswitched - least[:, None]) * _SAFETY - credit
+        return Relaxed(bound, costs, self._fill(costs, eager, device_room), bounds)
+
+    def promising(self, step_ms: float) -> Bools:
+        """The candidates that a plan as good as `step_ms` can use."""
+        step_ms /= _SAFETY
+        relaxed = self.solve(self.shard_ms <= step_ms)
+        return self.offered if relaxed is None else relaxed.bounds_ms <= step_ms
 
     def _used(self, sizes: Floats, costs: Floats) -> float:
         return float(sizes[self._rows, self._agreeing(costs).argmin(axis=1)] @ self.counts)

@@ -1,36 +1,111 @@
-"""Varied first plans, from the relaxation with smaller shards or a little less memory."""
+"""Recipes for varied greedy plans."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
 
 import numpy as np
 
-from planner.solver.greedy import place
-from planner.solver.layout import Layout
-from planner.solver.relaxation import Relaxation
-from planner.solver.space import Space
+from planner.cost.batch import Bools, Floats
+from planner.solver.greedy import Greedy, Recipe
+from planner.solver.relaxation import Relaxed
+from planner.solver.state import State
 
-_MEMORY_SHARES = (1.0, 0.97, 0.9)
+# Limits on the relaxation: the share of all memory, and of one device that a shard may take.
+_MEMORY_SHARES = ((1.0, 1.0), (0.97, 1.0), (1.0, 0.3), (0.9, 1.0), (1.0, 0.05))
+# The share of the bound that one shard may take.
 _SHARD_SHARES = (1.0, 0.65, 0.5, 0.33, 0.25, 0.15, 0.08)
-_MEMORY_WEIGHTS = (0.0, 0.3, 30.0)
+_MEMORY_WEIGHTS = (0.3, 0.0, 30.0)
+_WORK_PER_PIECE = 1e-5
+_WORK_PER_ATTEMPT = 2e-4
 
 
-def seeds(space: Space, relaxation: Relaxation, bound_ms: float) -> Iterator[Layout | None]:
-    """Yields None for an attempt that fails, so that the caller can count it and stop."""
-    only_needy = (relaxation.needy | ~relaxation.offered).all(axis=1, keepdims=True)
-    has_exchanges = any(c.exchange for menu in space.menus for c in menu.candidates)
-    safe = (~relaxation.needy | only_needy) & relaxation.offered
-    tried, best_ms = set(), math.inf
-    for usable in [relaxation.offered, safe] if has_exchanges else [safe]:
-        smallest = np.where(usable, relaxation.shard_ms, np.inf).min(axis=1, keepdims=True)
-        for memory_share, shard_share in product(_MEMORY_SHARES, _SHARD_SHARES):
-            small = relaxation.shard_ms <= np.maximum(bound_ms * shard_share, smallest)
-            relaxed = relaxation.solve(usable & small, memory_share)
-            if relaxed is None or relaxed.bound_ms > best_ms or relaxed.picks.tobytes() in tried:
+class Seeds:
+    def __init__(self, state: State) -> None:
+        self._state, self._relaxation = state, state.relaxation
+        self._room = max(1.0, float(state.space.device_room.mean()))
+        needy, offered = state.relaxation.needy, state.relaxation.offered
+        self._safe: Bools = (~needy | (needy | ~offered).all(axis=1, keepdims=True)) & offered
+        self._relaxed: dict[bytes, Relaxed] = {}
+
+    def attempt(self, recipe: Recipe) -> None:
+        state = self._state
+        greedy = Greedy(state.space, recipe)
+        state.offer(greedy.place(state.random, state.best_ms, state.engine.out_of_time))
+        state.engine.work += _WORK_PER_ATTEMPT + _WORK_PER_PIECE * greedy.steps
+
+    def spread(self) -> Iterator[Recipe]:
+        """The relaxation's picks spread evenly, also with smaller shards or less memory."""
+        state, relaxation = self._state, self._relaxation
+        has_exchanges = any(c.exchange for menu in state.space.menus for c in menu.candidates)
+        choices = [relaxation.offered, self._safe] if has_exchanges else [self._safe]
+        for usable, (memory_share, device_share), shard_share in product(
+            choices, _MEMORY_SHARES, _SHARD_SHARES
+        ):
+            usable = usable & state.open_candidates()
+            usable = _up_to(self._room * device_share, relaxation.shard_device, usable)
+            usable = _up_to(state.bound_ms * shard_share, relaxation.shard_ms, usable)
+            relaxed = relaxation.solve(usable, memory_share)
+            if relaxed is None or relaxed.bound_ms > state.best_ms:
                 continue
-            tried.add(relaxed.picks.tobytes())
-            for weight in _MEMORY_WEIGHTS:
-                layout = place(space, relaxed, weight)
-                best_ms = min(best_ms, layout.step_ms) if layout else best_ms
-                yield layout
+            if self._relaxed.setdefault(relaxed.picks.tobytes(), relaxed) is relaxed:
+                for weight in _MEMORY_WEIGHTS:
+                    ms_per_byte = weight * state.bound_ms / self._room
+                    yield Recipe(relaxed.picks.tolist(), relaxed.costs, ms_per_byte)
+
+    def frugal(self) -> Iterator[Recipe]:
+        """Endless recipes that mind only memory."""
+        random = self._state.random
+        while self._relaxed:
+            relaxed = random.choice(list(self._relaxed.values()))
+            target_ms = random.choice((None, math.inf, math.inf))
+            noise = random.choice((0.0, 0.1, 0.4))
+            yield Recipe(relaxed.picks.tolist(), relaxed.costs, 1.0, target_ms, noise)
+
+    def packed(self, mixes: Sequence[Floats]) -> Iterator[Recipe]:
+        """Endless tight packings, with targets between the bound and the best plan.
+
+        A mix holds, by menu and candidate, how many tables a relaxation gave it. Best come first.
+        """
+        state, random = self._state, self._state.random
+        is_open = state.open_candidates()
+        usable = self._safe & is_open
+        relaxed = self._relaxation.solve(usable & (self._relaxation.shard_ms <= state.best_ms))
+        mixes = [mix for mix in mixes if not mix[~is_open].any()]
+        while relaxed is not None:
+            source = random.choices(("mix", "best", "relaxed"), (4 * bool(mixes), 3, 2))[0]
+            if source == "mix":
+                picks = self._rounded(mixes[int(random.random() ** 2 * len(mixes))])
+            elif source == "best":
+                picks = [
+                    menu.candidates.index(state.best.choices[table].candidate)
+                    for table, menu in enumerate(state.space.menu_of)
+                ]
+            else:
+                picks = (self._varied(usable) or relaxed).picks.tolist()
+            target_ms = random.uniform(state.bound_ms, state.best_ms)
+            ms_per_byte = random.choice((0.3, 1.0, 1.0, 3.0)) * target_ms / self._room
+            tight = random.random() < 0.6
+            noise = random.choice((0.0, 0.2, 0.6))
+            yield Recipe(picks, relaxed.costs, ms_per_byte, target_ms if tight else None, noise)
+
+    def _varied(self, usable: Bools) -> Relaxed | None:
+        state, relaxation, random = self._state, self._relaxation, self._state.random
+        usable = _up_to(self._room * random.uniform(0.2, 1.5), relaxation.shard_device, usable)
+        usable = _up_to(state.best_ms * random.uniform(0.2, 1.2), relaxation.shard_ms, usable)
+        state.engine.work += _WORK_PER_ATTEMPT + 1e-7 * usable.size
+        return relaxation.solve(usable, 1 - 0.1 * random.random() ** 2)
+
+    def _rounded(self, mix: Floats) -> list[int]:
+        space, random = self._state.space, self._state.random
+        picks = np.zeros(len(space.menu_of), dtype=np.int64)
+        for menu, shares in zip(space.menus, mix.cumsum(axis=1), strict=True):
+            marks = (np.arange(len(menu.tables)) + random.uniform(0.01, 0.99)) / len(menu.tables)
+            picks[menu.tables] = np.searchsorted(shares, marks * shares[-1])
+        return list(picks.tolist())
+
+
+def _up_to(limit: float, sizes: Floats, usable: Bools) -> Bools:
+    """The usable candidates within the limit, or else each menu's smallest."""
+    smallest = np.where(usable, sizes, np.inf).min(axis=1, keepdims=True)
+    return np.asarray(usable & (sizes <= np.maximum(limit, smallest)))

@@ -24,6 +24,7 @@ class Space:
     def __init__(self, menus: Sequence[Menu], cluster: Cluster, in_order: bool) -> None:
         self.menus = menus
         self.in_order = in_order
+        self.row_of = {menu: row for row, menu in enumerate(menus)}
         menu_of = {table: menu for menu in menus for table in menu.tables}
         self.menu_of = [menu_of[table] for table in range(len(menu_of))]
         self.world = cluster.world_size
@@ -31,7 +32,12 @@ class Space:
         self.hosts = cluster.hosts
         self.device_room = np.array(cluster.usable_device_bytes(), dtype=np.int64)
         self.host_room = np.array(cluster.usable_host_bytes(), dtype=np.int64)
+        # Candidates that CP-SAT's models leave out for now.
+        self.set_aside: set[Candidate] = set()
         self.speed_of_rank = np.repeat(speed_classes(cluster), self.local)
 
-    def ms_by_rank(self, candidate: Candidate) -> Floats:
+    def ms_by_rank(self, candidate: Candidate) -> Floats | float:
+        """One number where all ranks are equally fast."""
+        if len(candidate.ms) == 1:
+            return candidate.ms[0]
         return np.take(candidate.ms, self.speed_of_rank)

@@ -64,7 +64,7 @@ class Variables:
             self._uses[menu] = [
                 use
                 for candidate in menu.candidates
-                if rest.agrees_with(candidate)
+                if candidate not in rest.space.set_aside and rest.agrees_with(candidate)
                 for use in self._uses_of(candidate, len(tables), current)
             ]
             model.add(cp_model.LinearExpr.sum([u.number for u in self._uses[menu]]) == len(tables))

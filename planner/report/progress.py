@@ -1,0 +1,51 @@
+"""One line that shows a running search, in a terminal, a notebook or a log."""
+
+import math
+import sys
+import time
+from types import TracebackType
+
+_SECONDS_BETWEEN_REDRAWS = 0.2
+_SECONDS_BETWEEN_LOG_LINES = 5.0
+
+
+class ProgressLine:
+    """Call it with the best cost and the bound so far. Unless `shown`, it writes nothing."""
+
+    def __init__(self, shown: bool) -> None:
+        in_notebook = type(sys.stdout).__module__.startswith("ipykernel")
+        # Notebooks paint standard error red.
+        self._stream = sys.stdout if in_notebook else sys.stderr
+        self._shown = shown and self._stream is not None
+        self._redraws = self._shown and (in_notebook or self._stream.isatty())
+        self._start, self._written = time.monotonic(), -math.inf
+        self._cost_ms, self._bound_ms, self._width = math.inf, 0.0, 0
+
+    def __call__(self, cost_ms: float, bound_ms: float) -> None:
+        self._cost_ms, self._bound_ms = cost_ms, min(bound_ms, cost_ms)
+        pause = _SECONDS_BETWEEN_REDRAWS if self._redraws else _SECONDS_BETWEEN_LOG_LINES
+        if self._shown and time.monotonic() - self._written >= pause:
+            self._write("" if self._redraws else "\n")
+
+    def __enter__(self) -> "ProgressLine":
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if self._shown:
+            self._write("\n")
+
+    def _write(self, end: str) -> None:
+        self._written = time.monotonic()
+        found = "no plan yet"
+        if self._cost_ms < math.inf:
+            gap = 1 - self._bound_ms / self._cost_ms if self._cost_ms else 0.0
+            found = (
+                f"estimated step {self._cost_ms:.4g} ms, bound {self._bound_ms:.4g} ms, "
+                f"gap {gap:.2%}"
+            )
+        line = f"shardplan: {found}, {self._written - self._start:.1f} s".ljust(self._width)
+        if self._redraws:
+            line, self._width = "\r" + line, len(line)
+        print(line, end=end, file=self._stream, flush=True)

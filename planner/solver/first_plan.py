@@ -1,0 +1,67 @@
+"""Finds any valid plan, or proves that there is none."""
+
+from itertools import count
+
+from ortools.sat.python import cp_model
+
+from constraints.errors import TimeLimitError
+from planner.solver.engine import LIGHT, SOLVED
+from planner.solver.layout import Layout, layout_of
+from planner.solver.model import Model
+from planner.solver.pooled_model import PooledModel
+from planner.solver.seeds import Seeds
+from planner.solver.state import SMALL_MODEL, State
+
+_SEED_WORK = 0.08
+_FIRST_WORK = 0.05
+_NEARLY_AS_FAST = 1.1
+# Past this many variables, the whole model would take gigabytes.
+_LARGEST_MODEL = 200_000
+
+
+def find_first_plan(state: State, seeds: Seeds) -> bool:
+    space, engine = state.space, state.engine
+    worst_ms = sum(max(max(c.ms) * c.pieces for c in menu.candidates) for menu in space.menu_of)
+    if state.bound_ms > worst_ms:
+        return False
+    for may_offload in (False, True) if _offloading_is_optional(state) else (True,):
+        state.may_offload = may_offload
+        end = engine.work + _SEED_WORK * state.scale
+        for recipe in seeds.spread():
+            seeds.attempt(recipe)
+            if state.settled() or (state.found and engine.work >= end):
+                break
+        if state.found:
+            state.may_offload = True
+            return True
+
+    variables = state.prune()
+    pooled = PooledModel(space, state.relaxation, state.promising, worst_ms * 2)
+    if engine.run(pooled.cp, _FIRST_WORK, **LIGHT)[1] == cp_model.INFEASIBLE:
+        return False
+    whole, recipes = None, seeds.frugal()
+    for cycle in count():
+        work = _FIRST_WORK * 2**cycle
+        for _, recipe in zip(state.steps(work * variables / SMALL_MODEL), recipes, strict=False):
+            seeds.attempt(recipe)
+            if state.found:
+                return True
+        if variables <= _LARGEST_MODEL and not engine.out_of_time():
+            whole = whole or Model(Layout(space), state.everything, worst_ms, {})
+            solver, status = engine.run(whole.cp, work)
+            if status in SOLVED:
+                state.offer(layout_of(space, whole.variables.read(solver).items()))
+            if status != cp_model.UNKNOWN:
+                return state.found
+        if engine.out_of_time():
+            break
+    raise TimeLimitError(
+        f"No plan was found within the time limit of {engine.options.time_limit:g} s, "
+        "but one may still exist. Raise time_limit, or leave more memory free."
+    )
+
+
+def _offloading_is_optional(state: State) -> bool:
+    relaxation = state.relaxation
+    resident = relaxation.solve(relaxation.offered & ~relaxation.offloaded)
+    return resident is not None and resident.bound_ms <= state.bound_ms * _NEARLY_AS_FAST

@@ -1,0 +1,89 @@
+"""What all steps of one search share: the best plan, the bound, and the budget."""
+
+import math
+from collections.abc import Iterator, Mapping
+from random import Random
+
+import numpy as np
+
+from planner.cost.batch import Bools
+from planner.solver.bound import pooled_bound
+from planner.solver.engine import Engine
+from planner.solver.layout import FLOAT_SLACK, Layout
+from planner.solver.relaxation import Relaxation
+from planner.solver.space import Choice, Space
+from planner.solver.variables import Scope
+
+# The most variables at which CP-SAT still gets anywhere on the whole model.
+SMALL_MODEL = 3000
+_DEFAULT_WORK = 0.68
+_LEAST_GAP = 1e-6
+
+
+class State:
+    def __init__(self, space: Space, engine: Engine) -> None:
+        self.space, self.engine = space, engine
+        tables = len(space.menu_of)
+        self.everything = Scope(range(tables), range(space.world), range(space.hosts), True)
+        self.relaxation = Relaxation(space)
+        self.promising = self.relaxation.offered
+        # Whether seeds and parts may move tables to host memory. Bounds always count on it.
+        self.may_offload = True
+        self.random = Random(engine.options.seed)
+        self.best, self.best_ms = Layout(space), math.inf
+        self.bound_ms = 0.0
+        self.raise_bound(pooled_bound(self.relaxation))
+        # Larger jobs get more work, but far less than in proportion.
+        self.scale: float = max(1.0, tables / 100) ** 0.33
+        self._budget = engine.work + _DEFAULT_WORK * self.scale * engine.options.effort
+
+    @property
+    def found(self) -> bool:
+        return self.best_ms < math.inf
+
+    def offer(self, layout: Layout | None) -> None:
+        if layout is not None and layout.step_ms < self.best_ms:
+            self.best, self.best_ms = layout, layout.step_ms
+            self.engine.report(self.best_ms, self.bound_ms)
+
+    def replace(self, new: Mapping[int, Choice], old: Mapping[int, Choice]) -> bool:
+        """Puts tables taken out of the best plan back: as `new`, unless that is slower."""
+        for table, choice in new.items():
+            self.best.add(table, choice)
+        if self.best.step_ms <= self.best_ms * FLOAT_SLACK:
+            self.best_ms = min(self.best_ms, self.best.step_ms)
+            self.engine.report(self.best_ms, self.bound_ms)
+            return True
+        for table, choice in old.items():
+            self.best.remove(table)
+            self.best.add(table, choice)
+        return False
+
+    def raise_bound(self, bound_ms: float) -> None:
+        self.bound_ms = max(self.bound_ms, bound_ms)
+        self.engine.report(self.best_ms, self.bound_ms)
+
+    def settled(self) -> bool:
+        """Whether the plan is proven close enough, or time has run out."""
+        close = self.bound_ms >= self.best_ms * (1 - max(self.engine.options.gap, _LEAST_GAP))
+        return (self.found and close) or self.engine.out_of_time()
+
+    def finished(self) -> bool:
+        return (self.found and self.engine.work >= self._budget) or self.settled()
+
+    def steps(self, work: float) -> Iterator[None]:
+        """Yields until the caller has spent `work`, or the search is finished."""
+        end = self.engine.work + work
+        while self.engine.work < end and not self.finished():
+            yield
+
+    def open_candidates(self) -> Bools:
+        return self.relaxation.offered & (self.may_offload | ~self.relaxation.offloaded)
+
+    def prune(self) -> int:
+        """Sets hopeless and closed candidates aside, and counts the whole model's variables."""
+        relaxation, menus = self.relaxation, self.space.menus
+        self.promising = relaxation.promising(self.best_ms) if self.found else relaxation.offered
+        aside = np.argwhere(relaxation.offered & ~(self.promising & self.open_candidates()))
+        self.space.set_aside = {menus[row].candidates[column] for row, column in aside.tolist()}
+        return int((self.space.world / relaxation.span[self.promising]).sum())
