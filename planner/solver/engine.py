@@ -12,7 +12,9 @@ from ortools.sat.python import cp_model
 from constraints.errors import InputError, suggestion
 from planner.options import SolveOptions
 
-# Work is counted in CP-SAT's deterministic seconds. It leaves out building and loading a model.
+# Work is counted in CP-SAT's deterministic seconds. These leave out building and loading a
+# model, and count too little for conflicts among variables with wide domains.
+_WORK_PER_CONFLICT = 2e-5
 _WORK_PER_MODEL = 0.002
 _WORK_PER_VARIABLE = 2e-5
 _SIGNAL_POLL_SECONDS = 0.1
@@ -57,6 +59,7 @@ class Engine:
         parameters = solver.parameters
         for name, value in tuning.items():
             setattr(parameters, name, value)
+        parameters.max_number_of_conflicts = int(work / _WORK_PER_CONFLICT)
         parameters.merge_text_format(self._user_parameters)
         parameters.max_deterministic_time = work
         parameters.max_time_in_seconds = max(0.0, self._deadline - time.monotonic())
@@ -68,8 +71,8 @@ class Engine:
             if self._user_parameters:
                 raise InputError(f"CP-SAT refused SolveOptions.solver: {solver.solution_info()}")
             raise AssertionError(f"invalid CP-SAT model: {solver.solution_info()}")
-        variables = len(model.proto.variables)
-        self.work += solver.deterministic_time + _WORK_PER_MODEL + _WORK_PER_VARIABLE * variables
+        self.work += max(solver.deterministic_time, solver.num_conflicts * _WORK_PER_CONFLICT)
+        self.work += _WORK_PER_MODEL + _WORK_PER_VARIABLE * len(model.proto.variables)
         if status not in (cp_model.OPTIMAL, cp_model.INFEASIBLE):
             self.out_of_time()
         return solver, status

@@ -1,6 +1,6 @@
 """Finds any valid plan, or proves that there is none."""
 
-from itertools import count
+from itertools import count, islice
 
 from ortools.sat.python import cp_model
 
@@ -9,8 +9,9 @@ from planner.solver.engine import LIGHT, SOLVED
 from planner.solver.layout import Layout, layout_of
 from planner.solver.model import Model
 from planner.solver.pooled_model import PooledModel
+from planner.solver.repair import Repair
 from planner.solver.seeds import Seeds
-from planner.solver.state import SMALL_MODEL, State
+from planner.solver.state import State
 
 _SEED_WORK = 0.08
 _FIRST_WORK = 0.05
@@ -39,13 +40,18 @@ def find_first_plan(state: State, seeds: Seeds) -> bool:
     pooled = PooledModel(space, state.relaxation, state.promising, worst_ms * 2)
     if engine.run(pooled.cp, _FIRST_WORK, **LIGHT)[1] == cp_model.INFEASIBLE:
         return False
-    whole, recipes = None, seeds.frugal()
+    whole, recipes, repair = None, seeds.frugal(), Repair(state, worst_ms)
     for cycle in count():
         work = _FIRST_WORK * 2**cycle
-        for _, recipe in zip(state.steps(work * variables / SMALL_MODEL), recipes, strict=False):
+        for _, recipe in zip(state.steps(work * state.scale), recipes, strict=False):
             seeds.attempt(recipe)
             if state.found:
                 return True
+        for recipe in islice(recipes, 1):
+            repair.restart(recipe)
+            repair.squeeze(4 * work * state.scale)
+        if state.found:
+            return True
         if variables <= _LARGEST_MODEL and not engine.out_of_time():
             whole = whole or Model(Layout(space), state.everything, worst_ms, {})
             solver, status = engine.run(whole.cp, work)

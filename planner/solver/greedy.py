@@ -1,15 +1,19 @@
 """Places given picks, largest first, to give CP-SAT a valid plan to start from."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
 
 from planner.candidates.candidate import Candidate
 from planner.cost.batch import Floats
+from planner.solver.engine import Engine
 from planner.solver.layout import Layout
 from planner.solver.sites import fit
 from planner.solver.space import Choice, Space
+
+_WORK_PER_PIECE = 1.2e-5
+_WORK_PER_ATTEMPT = 2e-4
 
 
 @dataclass(frozen=True)
@@ -31,10 +35,15 @@ class Greedy:
         self._space, self._recipe = space, recipe
         self._layout = Layout(space)
         self._target_ms = recipe.target_ms
-        self.steps = 0
+        self._pieces_tried = 0
 
-    def place(self, random: Random, give_up_ms: float, stop: Callable[[], bool]) -> Layout | None:
-        """None when a table finds no room, a rank reaches `give_up_ms`, or `stop` says so."""
+    def place(self, random: Random, give_up_ms: float, engine: Engine) -> Layout | None:
+        """None when a table finds no room, a rank reaches `give_up_ms`, or time runs out."""
+        layout = self._place(random, give_up_ms, engine)
+        engine.work += _WORK_PER_ATTEMPT + _WORK_PER_PIECE * self._pieces_tried
+        return layout
+
+    def _place(self, random: Random, give_up_ms: float, engine: Engine) -> Layout | None:
         space, layout, recipe = self._space, self._layout, self._recipe
         picks = [menu.candidates[i] for menu, i in zip(space.menu_of, recipe.picks, strict=True)]
         blur = {pick: 1 + recipe.noise * random.uniform(-1, 1) for pick in dict.fromkeys(picks)}
@@ -48,7 +57,7 @@ class Greedy:
 
         for table in sorted(range(len(picks)), key=urgency):
             choice = self._choose(table, picks[table])
-            if choice is None or stop():
+            if choice is None or engine.out_of_time():
                 return None
             layout.add(table, choice)
             if (step_ms := layout.step_ms) >= give_up_ms:
@@ -75,5 +84,5 @@ class Greedy:
         return best
 
     def _fit(self, candidate: Candidate) -> tuple[Choice | None, float]:
-        self.steps += candidate.pieces
+        self._pieces_tried += candidate.pieces
         return fit(self._layout, candidate, self._target_ms, self._recipe.ms_per_byte)

@@ -18,7 +18,7 @@ class Layout:
         self.space = space
         self.choices: dict[int, Choice] = {}
         self.ms = np.zeros(space.world)
-        # Without the caches' padding.
+        # Without the caches' padding, which `padding()` gives.
         self.device = np.zeros(space.world, dtype=np.int64)
         self.host = np.zeros(space.hosts, dtype=np.int64)
         # For each kernel group and shard width, the cache's bytes a column on each rank.
@@ -62,6 +62,12 @@ class Layout:
             by_width = self.caches[candidate.group]
             column = by_width.setdefault(candidate.width, np.zeros(space.world, dtype=np.int64))
             column[ranks] += sign * candidate.cache_column.by_rank()
+
+    def padding(self) -> Ints:
+        total = np.zeros(self.space.world, dtype=np.int64)
+        for by_width in self.caches.values():
+            total += cache_padding(by_width)
+        return total
 
     def agrees_with(self, candidate: Candidate) -> bool:
         if candidate.switch is None:

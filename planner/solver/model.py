@@ -4,7 +4,7 @@ Memory is in exact bytes. Time is rounded down to ticks, so a bound in ticks is 
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ortools.sat.python import cp_model
 from ortools.sat.python.cp_model import LinearExpr
@@ -43,6 +43,7 @@ class Model:
         self.variables = Variables(self.cp, rest, scope, ceiling_ms, hint)
         self.step_ticks = self.cp.new_int_var(0, _TICKS, "")
         self.total_ticks = _Sum()
+        self._device_bytes: dict[int, LinearExpr] = {}
         self.ranks = self._add_capacities()
         couplings.add_switches(self.cp, self.variables)
         couplings.add_shelters(self.cp, self.variables, rest)
@@ -59,6 +60,15 @@ class Model:
         """Less load in all leaves room for later steps, even when the slowest rank stays."""
         step_weight = max(1, round(len(self.ranks) / load_weight))
         self.cp.minimize(step_weight * self.step_ticks + self.total_ticks.expression())
+
+    def minimise_excess(self, room: Sequence[int], most: int) -> None:
+        """The bytes by which the fullest rank passes its `room`, and then the bytes in all."""
+        excess = self.cp.new_int_var(-max(room), most, "")
+        self.cp.add_hint(excess, most)
+        for rank, used in self._device_bytes.items():
+            self.cp.add(used <= room[rank] + excess)
+        in_all = LinearExpr.sum(list(self._device_bytes.values()))
+        self.cp.minimize(2 * len(self.ranks) * excess + in_all)
 
     def minimise_complexity(self) -> None:
         """Fewest offloaded tables, then fewest shards, then fewest sharding types."""
@@ -103,8 +113,9 @@ class Model:
         for rank in ranks:
             fixed_ticks = int(max(0.0, rest.ms[rank]) / self.tick_ms)
             self.cp.add(ticks[rank].expression() + fixed_ticks <= self.step_ticks)
-            free = int(space.device_room[rank] - rest.device[rank])
-            self.cp.add(device[rank].expression() + sum(padding[rank]) <= free)
+            used_bytes = device[rank].expression() + sum(padding[rank]) + int(rest.device[rank])
+            self.cp.add(used_bytes <= int(space.device_room[rank]))
+            self._device_bytes[rank] = used_bytes
         for index, used in host.items():
             self.cp.add(used.expression() <= int(space.host_room[index] - rest.host[index]))
         return ranks

@@ -1,13 +1,15 @@
-"""Has CP-SAT solve small parts of the best plan again, around its slowest rank."""
+"""Has CP-SAT solve small parts of a plan again, around its slowest or fullest rank."""
 
 from collections import defaultdict
 from random import Random
 
 from ortools.sat.python import cp_model
 
+from planner.cost.batch import Floats, Ints
 from planner.solver.engine import LIGHT, SOLVED
 from planner.solver.layout import Layout
 from planner.solver.model import Model
+from planner.solver.space import Choice
 from planner.solver.state import State
 from planner.solver.variables import Scope
 
@@ -16,27 +18,33 @@ _FEWEST_TABLES, _MOST_TABLES = 4, 40
 _LOAD_WEIGHT = 0.5
 
 
-class Improver:
+class Parts:
     """Parts grow while CP-SAT finishes them, and shrink while it does not."""
 
     def __init__(self, state: State) -> None:
         self._state = state
         self._size = 2 * _FEWEST_TABLES
 
-    def solve_a_part(self) -> None:
+    def speed_up(self) -> None:
         state = self._state
-        scope = _around_slowest(state.best, state.random, self._size)
+        scope = self.around_highest(state.best, state.best.ms)
         old = {table: state.best.remove(table) for table in scope.tables}
         model = Model(state.best, scope, state.best_ms, old)
         model.minimise_step_and_load(_LOAD_WEIGHT)
-        solver, status = state.engine.run(model.cp, _PART_WORK, cut_level=0, **LIGHT)
+        state.replace(self.solve(model) or old, old)
+
+    def around_highest(self, layout: Layout, loads: Floats | Ints) -> Scope:
+        return _around_highest(layout, loads.tolist(), self._state.random, self._size)
+
+    def solve(self, model: Model) -> dict[int, Choice] | None:
+        engine = self._state.engine
+        solver, status = engine.run(model.cp, _PART_WORK, cut_level=0, **LIGHT)
         grown = self._size + (1 if status == cp_model.OPTIMAL else -1)
         self._size = min(_MOST_TABLES, max(_FEWEST_TABLES, grown))
-        usable = status in SOLVED and not state.engine.cut_short
-        state.replace(model.variables.read(solver) if usable else old, old)
+        return model.variables.read(solver) if status in SOLVED and not engine.cut_short else None
 
 
-def _around_slowest(layout: Layout, random: Random, size: int) -> Scope:
+def _around_highest(layout: Layout, loads: list[float], random: Random, size: int) -> Scope:
     """`size` is the rough number of tables to free."""
     space = layout.space
     on_rank: dict[int, list[int]] = defaultdict(list)
@@ -52,20 +60,20 @@ def _around_slowest(layout: Layout, random: Random, size: int) -> Scope:
             for start in dict.fromkeys(starts):
                 on_host[start // space.local].append(table)
 
-    by_load = sorted(range(space.world), key=lambda rank: (layout.ms[rank], random.random()))
-    slowest = by_load[-1]
+    by_load = sorted(range(space.world), key=lambda rank: (loads[rank], random.random()))
+    highest = by_load[-1]
     # Squaring favours the idle end, but lets any rank in: a busy one may have free memory.
     partners = [
         by_load[int(random.random() ** 2 * space.world)] for _ in range(random.randint(1, 4))
     ]
-    ranks = list(dict.fromkeys([slowest, by_load[0], *partners]))
+    ranks = list(dict.fromkeys([highest, by_load[0], *partners]))
     reach = random.choice(("ranks", "hosts", "world") if space.hosts > 1 else ("ranks", "world"))
     hosts = [] if reach == "ranks" else list(dict.fromkeys(r // space.local for r in ranks))[:3]
 
     pools = [on_rank[rank] for rank in ranks] + [on_host[host] for host in hosts]
     pools = [pool for pool in [*pools, everywhere * (reach == "world")] if pool]
     if not pools:
-        pools, reach = [everywhere or on_host[slowest // space.local]], "world"
+        pools, reach = [everywhere or on_host[highest // space.local]], "world"
     for pool in pools:
         random.shuffle(pool)
     in_turn = [pool[i] for i in range(size) for pool in pools if i < len(pool)]

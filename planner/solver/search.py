@@ -15,7 +15,7 @@ from planner.solver.engine import LIGHT, SOLVED, Engine
 from planner.solver.first_plan import find_first_plan
 from planner.solver.layout import Layout, layout_of
 from planner.solver.model import Model
-from planner.solver.neighbourhoods import Improver
+from planner.solver.neighbourhoods import Parts
 from planner.solver.patterns import PatternBound
 from planner.solver.pooled_model import PooledModel
 from planner.solver.seeds import Seeds
@@ -59,7 +59,7 @@ def _cycle_until_finished(state: State, seeds: Seeds) -> None:
     pooled_mixes = _solve_pooled(state)
     patterns = PatternBound(state.space, state.relaxation, state.promising, state.best_ms)
     bounds = patterns.rounds(state.bound_ms)
-    improver = Improver(state)
+    parts = Parts(state)
     for cycle in count():
         work = {step: share * state.scale * 2**cycle for step, share in _WORK.items()}
         for _, bound_ms in zip(state.steps(work["patterns"]), bounds, strict=False):
@@ -76,7 +76,7 @@ def _cycle_until_finished(state: State, seeds: Seeds) -> None:
                 seeds.attempt(recipe)
             state.prune()
             for _ in state.steps(work["parts"]):
-                improver.solve_a_part()
+                parts.speed_up()
             state.may_offload = True
         if not state.finished() and state.prune() <= SMALL_MODEL:
             _solve_whole(state, work["whole"])

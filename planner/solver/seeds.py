@@ -16,8 +16,8 @@ _MEMORY_SHARES = ((1.0, 1.0), (0.97, 1.0), (1.0, 0.3), (0.9, 1.0), (1.0, 0.05))
 # The share of the bound that one shard may take.
 _SHARD_SHARES = (1.0, 0.65, 0.5, 0.33, 0.25, 0.15, 0.08)
 _MEMORY_WEIGHTS = (0.3, 0.0, 30.0)
-_WORK_PER_PIECE = 1e-5
-_WORK_PER_ATTEMPT = 2e-4
+_WORK_PER_RELAXATION = 2e-4
+_WORK_PER_CANDIDATE = 1e-7
 
 
 class Seeds:
@@ -30,9 +30,7 @@ class Seeds:
 
     def attempt(self, recipe: Recipe) -> None:
         state = self._state
-        greedy = Greedy(state.space, recipe)
-        state.offer(greedy.place(state.random, state.best_ms, state.engine.out_of_time))
-        state.engine.work += _WORK_PER_ATTEMPT + _WORK_PER_PIECE * greedy.steps
+        state.offer(Greedy(state.space, recipe).place(state.random, state.best_ms, state.engine))
 
     def spread(self) -> Iterator[Recipe]:
         """The relaxation's picks spread evenly, also with smaller shards or less memory."""
@@ -57,7 +55,7 @@ class Seeds:
         """Endless recipes that mind only memory."""
         random = self._state.random
         while self._relaxed:
-            relaxed = random.choice(list(self._relaxed.values()))
+            relaxed = self._varied(self._safe) or random.choice(list(self._relaxed.values()))
             target_ms = random.choice((None, math.inf, math.inf))
             noise = random.choice((0.0, 0.1, 0.4))
             yield Recipe(relaxed.picks.tolist(), relaxed.costs, 1.0, target_ms, noise)
@@ -93,7 +91,7 @@ class Seeds:
         state, relaxation, random = self._state, self._relaxation, self._state.random
         usable = _up_to(self._room * random.uniform(0.2, 1.5), relaxation.shard_device, usable)
         usable = _up_to(state.best_ms * random.uniform(0.2, 1.2), relaxation.shard_ms, usable)
-        state.engine.work += _WORK_PER_ATTEMPT + 1e-7 * usable.size
+        state.engine.work += _WORK_PER_RELAXATION + _WORK_PER_CANDIDATE * usable.size
         return relaxation.solve(usable, 1 - 0.1 * random.random() ** 2)
 
     def _rounded(self, mix: Floats) -> list[int]:
