@@ -1,6 +1,6 @@
 """Finds any valid plan, or proves that there is none."""
 
-from itertools import count, islice
+from itertools import count
 
 from ortools.sat.python import cp_model
 
@@ -9,7 +9,7 @@ from planner.solver.engine import LIGHT, SOLVED
 from planner.solver.layout import Layout, layout_of
 from planner.solver.model import Model
 from planner.solver.pooled_model import PooledModel
-from planner.solver.repair import Repair
+from planner.solver.repair import overfill_and_squeeze
 from planner.solver.seeds import Seeds
 from planner.solver.state import State
 
@@ -40,16 +40,14 @@ def find_first_plan(state: State, seeds: Seeds) -> bool:
     pooled = PooledModel(space, state.relaxation, state.promising, worst_ms * 2)
     if engine.run(pooled.cp, _FIRST_WORK, **LIGHT)[1] == cp_model.INFEASIBLE:
         return False
-    whole, recipes, repair = None, seeds.frugal(), Repair(state, worst_ms)
+    whole, recipes = None, seeds.frugal()
     for cycle in count():
         work = _FIRST_WORK * 2**cycle
         for _, recipe in zip(state.steps(work * state.scale), recipes, strict=False):
             seeds.attempt(recipe)
             if state.found:
                 return True
-        for recipe in islice(recipes, 1):
-            repair.restart(recipe)
-            repair.squeeze(4 * work * state.scale)
+        overfill_and_squeeze(state, recipes, 2 * worst_ms, 4 * work * state.scale)
         if state.found:
             return True
         if variables <= _LARGEST_MODEL and not engine.out_of_time():

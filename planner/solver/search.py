@@ -68,7 +68,7 @@ def _cycle_until_finished(state: State, seeds: Seeds) -> None:
         for tolerated_gap in (1.0, _GAP_WORTH_OFFLOADING):
             if state.finished():
                 return
-            state.may_offload = state.bound_ms < state.best_ms * (1 - tolerated_gap) or any(
+            state.may_offload = state.gap > tolerated_gap or any(
                 choice.candidate.offloaded for choice in state.best.choices.values()
             )
             recipes = seeds.packed(patterns.mixes() + pooled_mixes)

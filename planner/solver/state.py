@@ -17,6 +17,8 @@ from planner.solver.variables import Scope
 # The most variables at which CP-SAT still gets anywhere on the whole model.
 SMALL_MODEL = 3000
 _DEFAULT_WORK = 0.68
+# While the gap is this wide, the budget is this many times larger.
+_WIDE_GAP, _PERSISTENCE = 0.1, 2.5
 _LEAST_GAP = 1e-6
 
 
@@ -40,6 +42,10 @@ class State:
     @property
     def found(self) -> bool:
         return self.best_ms < math.inf
+
+    @property
+    def gap(self) -> float:
+        return 1 - self.bound_ms / self.best_ms if self.best_ms else 0.0
 
     def offer(self, layout: Layout | None) -> None:
         if layout is not None and layout.step_ms < self.best_ms:
@@ -65,11 +71,12 @@ class State:
 
     def settled(self) -> bool:
         """Whether the plan is proven close enough, or time has run out."""
-        close = self.bound_ms >= self.best_ms * (1 - max(self.engine.options.gap, _LEAST_GAP))
+        close = self.gap <= max(self.engine.options.gap, _LEAST_GAP)
         return (self.found and close) or self.engine.out_of_time()
 
     def finished(self) -> bool:
-        return (self.found and self.engine.work >= self._budget) or self.settled()
+        budget = self._budget * (_PERSISTENCE if self.gap > _WIDE_GAP else 1)
+        return (self.found and self.engine.work >= budget) or self.settled()
 
     def steps(self, work: float) -> Iterator[None]:
         """Yields until the caller has spent `work`, or the search is finished."""
