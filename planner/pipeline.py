@@ -10,6 +10,7 @@ from planner.options import SolveOptions
 from planner.problem import Problem
 from planner.result import Placement, Result
 from planner.solver.engine import Engine
+from planner.solver.first_plan import GaveUpError
 from planner.solver.search import Solution, solve
 from planner.traits import Traits, traits_of
 from planner.verify import faults_of
@@ -66,7 +67,11 @@ def _search(problem: Problem, traits: Sequence[Traits], engine: Engine) -> Solut
             continue
         candidates = [candidate for menu in menus for candidate in menu.candidates]
         extent = (len(candidates), in_order and any(c.leaves_empty for c in candidates))
-        if extent != searched and (solution := solve(menus, problem.cluster, in_order, engine)):
-            return solution
+        if extent != searched:
+            try:
+                if solution := solve(menus, problem.cluster, in_order, engine, patient=last_resort):
+                    return solution
+            except GaveUpError:
+                continue
         searched, conflicts = extent, packing_conflicts(problem, menus)
     raise InfeasibleError(conflicts)

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import StrictInt
 
 from constraints.schema import Frozen
@@ -38,16 +40,19 @@ class Shard(NamedTuple):
 
 
 def shards_of(placement: Placement, rows: int, dim: int, cluster: Cluster) -> list[Shard]:
-    """Equal column blocks, each cut into blocks of `ceil(rows / ranks)` where rows are split.
+    return [Shard(*fields) for fields in shard_array(placement, rows, dim, cluster).tolist()]
 
+
+def shard_array(placement: Placement, rows: int, dim: int, cluster: Cluster) -> NDArray[np.int64]:
+    """A row of `Shard` fields for each shard.
+
+    Equal column blocks, each cut into blocks of `ceil(rows / ranks)` where rows are split.
     torchrec routes ids by that block size whatever a plan says, so plans cannot state another.
     """
-    span = cluster.span(placement.sharding_type)
-    width = dim // (len(placement.ranks) // span)
-    splits_rows = placement.sharding_type in ROW_SPLIT_TYPES
-    block = -(-rows // span) if splits_rows else rows
-    shards = []
-    for index, rank in enumerate(placement.ranks):
-        start = min(rows, index % span * block) if splits_rows else 0
-        shards.append(Shard(rank, start, min(block, rows - start), index // span * width, width))
-    return shards
+    span, count = cluster.span(placement.sharding_type), len(placement.ranks)
+    width = dim // (count // span)
+    row_blocks = span if placement.sharding_type in ROW_SPLIT_TYPES else 1
+    block, index = -(-rows // row_blocks), np.arange(count)
+    starts = np.minimum(rows, index % row_blocks * block)
+    heights, widths = np.minimum(block, rows - starts), np.full(count, width)
+    return np.column_stack([placement.ranks, starts, heights, index // span * width, widths])

@@ -8,13 +8,16 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from constraints import vocabulary as words
 from constraints.errors import some_of
 from hardware_profiles.units import format_size
+from planner.cost.batch import Ints
 from planner.cost.memory import kernel_group
 from planner.cost.usage import Usage, usage_of
 from planner.problem import Cluster, Entry, Problem
-from planner.result import Placement, Shard, shards_of
+from planner.result import Placement, Shard, shard_array
 from planner.traits import Traits, feature_names, traits_of
 
 
@@ -22,7 +25,7 @@ class _Placed(NamedTuple):
     entry: Entry
     traits: Traits
     placement: Placement
-    shards: list[Shard]
+    first: Shard
 
 
 def faults_of(
@@ -37,8 +40,8 @@ def faults_of(
 
     collections: dict[Hashable, list[_Placed]] = defaultdict(list)
     for entry, table, placement in zip(problem.entries, traits, placements, strict=True):
-        shards = shards_of(placement, table.rows, table.dim, cluster)
-        placed = _Placed(entry, table, placement, shards)
+        first = shard_array(placement, table.rows, table.dim, cluster)[0]
+        placed = _Placed(entry, table, placement, Shard(*first.tolist()))
         collections[table.collection].append(placed)
         broken = {**_rule_checks(problem, placed), **_kernel_checks(placed, on_cpu)}
         choice = f"{placement.sharding_type}:{placement.compute_kernel}"
@@ -46,7 +49,7 @@ def faults_of(
     for tables in collections.values():
         faults += _mean_pooling_faults(tables)
         faults += _sequence_width_faults(tables)
-        faults += _empty_shard_faults(tables, on_cpu)
+        faults += _empty_shard_faults(tables, cluster, on_cpu)
         faults += _output_dtype_faults(tables, cluster)
     return faults + list(_memory_faults(usage_of(placements, traits, cluster), cluster))
 
@@ -88,7 +91,7 @@ def _rule_checks(problem: Problem, placed: _Placed) -> dict[str, bool]:
     return {
         "its rule does not allow this sharding type": kind not in (rule.sharding_types or [kind]),
         "its rule does not allow this kernel": kernel not in (rule.compute_kernels or [kernel]),
-        "its shards are narrower than its min_partition": placed.shards[0].columns < narrowest,
+        "its shards are narrower than its min_partition": placed.first.columns < narrowest,
         "the sharder does not offer this choice": not offered or unasked,
         "this type must stay on one host": kind == "table_column_wise" and len(hosts) > 1,
         "a CPU has no memory to offload from": problem.cluster.device == "cpu"
@@ -98,7 +101,7 @@ def _rule_checks(problem: Problem, placed: _Placed) -> dict[str, bool]:
 
 def _kernel_checks(placed: _Placed, on_cpu: bool) -> dict[str, bool]:
     table, kind = placed.traits, placed.placement.sharding_type
-    fused, first = placed.placement.compute_kernel != "dense", placed.shards[0]
+    fused, first = placed.placement.compute_kernel != "dense", placed.first
     fused_on_cpu = fused and on_cpu
     return {
         "data_parallel and the dense kernel go only with each other": fused
@@ -142,33 +145,44 @@ def _mean_pooling_faults(tables: Sequence[_Placed]) -> Iterator[str]:
 
 def _sequence_width_faults(tables: Sequence[_Placed]) -> Iterator[str]:
     split = [t for t in tables if t.traits.sequence and t.placement.sharding_type == "column_wise"]
-    if len({t.shards[0].columns for t in split}) > 1:
+    if len({t.first.columns for t in split}) > 1:
         yield (
             f"The column_wise tables {some_of([t.entry.label for t in split])} of one "
             "EmbeddingCollection have shards of differing widths, which corrupts memory."
         )
 
 
-def _empty_shard_faults(tables: Sequence[_Placed], on_cpu: bool) -> Iterator[str]:
-    kernels: dict[Hashable, list[tuple[str, Shard]]] = defaultdict(list)
-    for entry, table, placement, shards in tables:
+def _empty_shard_faults(tables: Sequence[_Placed], cluster: Cluster, on_cpu: bool) -> Iterator[str]:
+    # By kernel group: each block of columns, with its table, its ranks and their rows.
+    kernels: dict[Hashable, list[tuple[_Placed, Ints, Ints]]] = defaultdict(list)
+    for placed in tables:
+        _, table, placement, first = placed
         kind, kernel = placement.sharding_type, placement.compute_kernel
         if kind in words.ROW_SPLIT_TYPES:
-            group = kernel_group(table, kind, kernel, shards[0].columns)
-            for shard in shards:
-                kernels[group, shard.rank].append((entry.label, shard))
-    stranded: dict[str, str] = {}
-    for members in kernels.values():
-        has_rows = any(shard.rows for _, shard in members)
-        later_widths: set[int] = set()
-        for label, shard in reversed(members):
-            if shard.rows == 0 and not has_rows:
-                stranded.setdefault(label, f"rank {shard.rank}, where no table like it has rows")
-            elif shard.rows == 0 and on_cpu and later_widths != {shard.columns}:
-                stranded.setdefault(
-                    label, f"CPU rank {shard.rank}, and is not followed by tables of its width only"
+            shards = shard_array(placement, table.rows, table.dim, cluster)
+            for block in shards.reshape(-1, cluster.span(kind), len(Shard._fields)):
+                ranks, _, rows, _, _ = block.T
+                kernels[kernel_group(table, kind, kernel, first.columns)].append(
+                    (placed, ranks, rows)
                 )
-            later_widths.add(shard.columns)
+    stranded: dict[str, str] = {}
+    for blocks in kernels.values():
+        has_rows = np.zeros(cluster.world_size, dtype=bool)
+        for _, ranks, rows in blocks:
+            has_rows[ranks] |= rows > 0
+        # Of the shards that come later on each rank.
+        narrowest, widest = np.full(cluster.world_size, np.inf), np.zeros(cluster.world_size)
+        for placed, ranks, rows in reversed(blocks):
+            label, width, empty = placed.entry.label, placed.first.columns, ranks[rows == 0]
+            for rank in empty[~has_rows[empty]][:1]:
+                stranded.setdefault(label, f"rank {rank}, where no table like it has rows")
+            unsafe = (narrowest[empty] != width) | (widest[empty] != width)
+            for rank in empty[unsafe & on_cpu][:1]:
+                stranded.setdefault(
+                    label, f"CPU rank {rank}, and is not followed by tables of its width only"
+                )
+            narrowest[ranks] = np.minimum(narrowest[ranks], width)
+            widest[ranks] = np.maximum(widest[ranks], width)
     for label, where in stranded.items():
         yield f"{label!r} has an empty shard on {where}. FBGEMM would crash or train wrongly."
 

@@ -1,7 +1,9 @@
 """The time and memory of a whole plan."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -9,15 +11,18 @@ from planner.cost.batch import Floats, Ints, ShardBatch, ShardKind
 from planner.cost.memory import Memory, kernel_group, shard_memory
 from planner.cost.time import Times, shard_times
 from planner.problem import Cluster
-from planner.result import Placement, Shard, shards_of
+from planner.result import Placement, shard_array
 from planner.traits import Traits
+
+_Costs = TypeVar("_Costs", Times, Memory)
 
 
 @dataclass(frozen=True)
 class Usage:
     """Every shard of a plan, with its table's index, its rank and its costs."""
 
-    shards: list[Shard]
+    # A row of `Shard` fields for each.
+    shards: Ints
     tables: Ints
     ranks: Ints
     times: Times
@@ -34,30 +39,42 @@ class Usage:
 
 
 def usage_of(placements: Sequence[Placement], traits: Sequence[Traits], cluster: Cluster) -> Usage:
-    shards: list[Shard] = []
+    # A plan can have millions of shards, but each table has only a few kinds of them to price.
+    host_like = np.array([cluster.host_speeds.index(speeds) for speeds in cluster.host_speeds])
+    host_of_rank = np.repeat(host_like, cluster.world_size // len(host_like))
     kinds: list[ShardKind] = []
-    caches: dict[Hashable, list[int]] = {}
+    hosts: list[int] = []
+    arrays, kind_indices = [], []
+    caches: dict[Hashable, list[int]] = defaultdict(list)
     for index, (placement, table) in enumerate(zip(placements, traits, strict=True)):
         kind, kernel = placement.sharding_type, placement.compute_kernel
-        for shard in shards_of(placement, table.rows, table.dim, cluster):
-            if kernel == "fused_uvm_caching":
-                key = (shard.rank, kernel_group(table, kind, kernel, shard.columns))
-                caches.setdefault(key, []).append(len(shards))
-            shards.append(shard)
-            kinds.append(ShardKind(index, kind, kernel, shard.rows, shard.columns))
+        arrays.append(shard_array(placement, table.rows, table.dim, cluster))
+        ranks, _, heights, _, widths = arrays[-1].T
+        keys, inverse = np.unique(
+            heights * cluster.hosts + host_of_rank[ranks], return_inverse=True
+        )
+        kind_indices.append(inverse + len(kinds))
+        for key in keys.tolist():
+            kinds.append(ShardKind(index, kind, kernel, key // cluster.hosts, int(widths[0])))
+            hosts.append(key % cluster.hosts)
+        if kernel == "fused_uvm_caching":
+            caches[kernel_group(table, kind, kernel, int(widths[0]))].append(index)
 
-    batch = ShardBatch(kinds, traits, cluster)
-    memory = shard_memory(batch)
-    padding = np.zeros(len(shards), dtype=np.int64)
+    batch, kind_of = ShardBatch(kinds, traits, cluster), np.concatenate(kind_indices)
+    shards = np.concatenate(arrays)
+    tables = np.repeat(np.arange(len(arrays)), [len(array) for array in arrays])
+    memory = _for_each_shard(shard_memory(batch), kind_of)
     for members in caches.values():
-        widths = batch.width[members].astype(np.int64)
-        padding[members] = (widths.max() - widths) * memory.cache_column[members]
-    ranks = np.array([shard.rank for shard in shards], dtype=np.int64)
-    return Usage(
-        shards=shards,
-        tables=np.array([kind.table for kind in kinds], dtype=np.int64),
-        ranks=ranks,
-        times=shard_times(batch, ranks // cluster.local_world_size),
-        memory=replace(memory, cache=memory.cache + padding, device=memory.device + padding),
-        world_size=cluster.world_size,
-    )
+        cached = np.flatnonzero(np.isin(tables, members))
+        ranks, _, _, _, widths = shards[cached].T
+        widest = np.zeros(cluster.world_size, dtype=np.int64)
+        np.maximum.at(widest, ranks, widths)
+        padding = (widest[ranks] - widths) * memory.cache_column[cached]
+        memory.cache[cached] += padding
+        memory.device[cached] += padding
+    times = _for_each_shard(shard_times(batch, np.array(hosts)), kind_of)
+    return Usage(shards, tables, shards[:, 0], times, memory, cluster.world_size)
+
+
+def _for_each_shard(costs: _Costs, kind_of: Ints) -> _Costs:
+    return type(costs)(**{name: values[kind_of] for name, values in vars(costs).items()})

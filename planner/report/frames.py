@@ -6,12 +6,13 @@ import pandas as pd
 from planner.cost.batch import Floats, Ints
 from planner.cost.usage import Usage
 from planner.problem import for_each
-from planner.result import Result
+from planner.result import Result, Shard
 
 
 def shards_frame(result: Result, usage: Usage) -> pd.DataFrame:
     names = _choices(result).iloc[usage.tables].reset_index(drop=True)
-    return pd.concat([names, pd.DataFrame(usage.shards), pd.DataFrame(_costs(usage))], axis=1)
+    shapes = pd.DataFrame(usage.shards, columns=list(Shard._fields))
+    return pd.concat([names, shapes, pd.DataFrame(_costs(usage))], axis=1)
 
 
 def tables_frame(result: Result, usage: Usage) -> pd.DataFrame:
@@ -21,7 +22,7 @@ def tables_frame(result: Result, usage: Usage) -> pd.DataFrame:
         num_embeddings=[table.num_embeddings for table in tables],
         embedding_dim=[table.embedding_dim for table in tables],
         num_shards=[len(placement.ranks) for placement in result.placements],
-        shard_columns=[usage.shards[index].columns for index in first_shards],
+        shard_columns=usage.shards[first_shards, Shard._fields.index("columns")],
         ranks=pd.Series([placement.ranks for placement in result.placements], dtype=object),
     )
     return frame.join(pd.DataFrame(_costs(usage)).groupby(usage.tables).sum())

@@ -40,6 +40,8 @@ def add_shelters(model: cp_model.CpModel, variables: Variables, rest: Layout) ->
     in_order = rest.space.in_order
     for candidate, start, own in (*needs, *fixed):
         sheltered, barred = shelter[candidate]
+        if start in sheltered and not in_order:
+            continue
         beside = neighbours[candidate.group, start]
         conditions = []
         if start not in sheltered:

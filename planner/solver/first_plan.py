@@ -15,12 +15,17 @@ from planner.solver.state import State
 
 _SEED_WORK = 0.08
 _FIRST_WORK = 0.05
+_IMPATIENT_CYCLES = 2
 _NEARLY_AS_FAST = 1.1
 # Past this many variables, the whole model would take gigabytes.
 _LARGEST_MODEL = 200_000
 
 
-def find_first_plan(state: State, seeds: Seeds) -> bool:
+class GaveUpError(Exception):
+    """An impatient search found no plan, and no proof that there is none."""
+
+
+def find_first_plan(state: State, seeds: Seeds, patient: bool) -> bool:
     space, engine = state.space, state.engine
     worst_ms = sum(max(max(c.ms) * c.pieces for c in menu.candidates) for menu in space.menu_of)
     if state.bound_ms > worst_ms:
@@ -59,6 +64,8 @@ def find_first_plan(state: State, seeds: Seeds) -> bool:
                 return state.found
         if engine.out_of_time():
             break
+        if cycle + 1 == _IMPATIENT_CYCLES and not patient:
+            raise GaveUpError
     raise TimeLimitError(
         f"No plan was found within the time limit of {engine.options.time_limit:g} s, "
         "but one may still exist. Raise time_limit, or leave more memory free."

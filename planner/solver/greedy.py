@@ -50,10 +50,13 @@ class Greedy:
 
         def urgency(table: int) -> tuple[bool, int, float]:
             pick = picks[table]
+            if pick.leaves_empty:
+                # After their companions, and from the last, so that none upsets one before it.
+                return True, -pick.position, 0.0
             ms, memory = min(pick.ms), recipe.ms_per_byte * pick.device.full
             if recipe.target_ms is None:
-                return pick.leaves_empty, -pick.span, -(ms + memory) * blur[pick]
-            return pick.leaves_empty, pick.span < space.world, -max(ms, memory) * blur[pick]
+                return False, -pick.span, -(ms + memory) * blur[pick]
+            return False, pick.span < space.world, -max(ms, memory) * blur[pick]
 
         for table in sorted(range(len(picks)), key=urgency):
             choice = self._choose(table, picks[table])

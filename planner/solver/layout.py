@@ -1,5 +1,6 @@
 """A whole or partial assignment, with the load that it puts on each rank and host."""
 
+from bisect import insort
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 
@@ -24,6 +25,11 @@ class Layout:
         # For each kernel group and shard width, the cache's bytes a column on each rank.
         self.caches: dict[Hashable, dict[int, Ints]] = defaultdict(dict)
         self.switches: dict[Hashable, Counter[int]] = defaultdict(Counter)
+        # By kernel group, then by start, width and emptiness: row-split pieces in table order.
+        # Only the last of each list matters to an empty shard.
+        self._row_split: dict[Hashable, dict[tuple[int, int, bool], list[Candidate]]] = defaultdict(
+            lambda: defaultdict(list)
+        )
 
     @property
     def step_ms(self) -> float:
@@ -34,12 +40,16 @@ class Layout:
         for start in choice.starts:
             self.load(choice.candidate, start, 1)
         self._count_switch(choice.candidate, 1)
+        for alike in self._lists_of(choice):
+            insort(alike, choice.candidate, key=lambda candidate: candidate.position)
 
     def remove(self, table: int) -> Choice:
         choice = self.choices.pop(table)
         for start in choice.starts:
             self.load(choice.candidate, start, -1)
         self._count_switch(choice.candidate, -1)
+        for alike in self._lists_of(choice):
+            alike.remove(choice.candidate)
         return choice
 
     def load(self, candidate: Candidate, start: int, sign: int) -> None:
@@ -78,12 +88,11 @@ class Layout:
     def shelter(self, candidate: Candidate) -> tuple[set[int], set[int]]:
         """For a candidate with empty shards: where it has a companion, and where it may not go."""
         sheltered, barred = set[int](), set[int]()
-        for other, starts in self.choices.values():
-            if other.sharding_type == candidate.sharding_type:
-                if other.shelters(candidate, self.space.in_order):
-                    sheltered.update(starts)
-                if other.upsets(candidate, self.space.in_order):
-                    barred.update(starts)
+        for (start, _, _), alike in self._row_split[candidate.group].items():
+            if alike and alike[-1].shelters(candidate, self.space.in_order):
+                sheltered.add(start)
+            if alike and alike[-1].upsets(candidate, self.space.in_order):
+                barred.add(start)
         return sheltered, barred
 
     def reached_ranks(self) -> dict[Hashable, set[int]]:
@@ -101,6 +110,13 @@ class Layout:
         gapped = [choice for choice in self.choices.values() if choice.candidate.leaves_empty]
         shelters = {candidate: self.shelter(candidate) for candidate in {c for c, _ in gapped}}
         return all(set(starts) <= shelters[c][0] - shelters[c][1] for c, starts in gapped)
+
+    def _lists_of(self, choice: Choice) -> list[list[Candidate]]:
+        candidate, starts = choice
+        if candidate.span == 1 or not self.space.has_empty_shards:
+            return []
+        lists = self._row_split[candidate.group]
+        return [lists[start, candidate.width, candidate.leaves_empty] for start in starts]
 
     def _count_switch(self, candidate: Candidate, sign: int) -> None:
         if candidate.switch is not None:

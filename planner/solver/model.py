@@ -6,15 +6,17 @@ Memory is in exact bytes. Time is rounded down to ticks, so a bound in ticks is 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 from ortools.sat.python import cp_model
 from ortools.sat.python.cp_model import LinearExpr
 
 from planner.solver import couplings
 from planner.solver.layout import FLOAT_SLACK, Layout, host_bytes
 from planner.solver.space import Choice
-from planner.solver.variables import Scope, Variables
+from planner.solver.variables import Piece, Scope, Variables
 
 _TICKS = 10**8
+_MANY_RANKS = 48
 
 
 class _Sum:
@@ -91,22 +93,26 @@ class Model:
         device: dict[int, _Sum] = defaultdict(_Sum)
         host: dict[int, _Sum] = defaultdict(_Sum)
         speeds = space.speed_of_rank.tolist()
-        for candidate, start, count, _ in self.variables.pieces:
-            sizes = (
-                candidate.device.by_rank().tolist()
-                if candidate.span > 1
-                else [candidate.device.full]
-            )
-            total = 0
-            for rank, size in enumerate(sizes, start):
-                shard_ticks = int(candidate.ms[speeds[rank]] / self.tick_ms)
-                total += shard_ticks
-                ticks[rank].add(count, shard_ticks)
-                device[rank].add(count, size)
-            self.total_ticks.add(count, total)
+        world_wide = []
+        for piece in self.variables.pieces:
+            candidate, start, count, _ = piece
             if candidate.host.full:
                 for index, size in enumerate(host_bytes(candidate, space).tolist()):
                     host[start // space.local + index].add(count, size)
+            if candidate.span == space.world >= _MANY_RANKS:
+                world_wide.append(piece)
+                continue
+            by_speed = [int(ms / self.tick_ms) for ms in candidate.ms]
+            total = 0
+            blocks = candidate.device
+            sizes = blocks.by_rank().tolist() if candidate.span > 1 else [blocks.full]
+            for rank, size in enumerate(sizes, start):
+                total += by_speed[speeds[rank]]
+                ticks[rank].add(count, by_speed[speeds[rank]])
+                device[rank].add(count, size)
+            self.total_ticks.add(count, total)
+        if world_wide:
+            self._add_world_wide(world_wide, ticks, device)
 
         ranks = sorted(ticks)
         padding = couplings.cache_padding_by_rank(self.cp, self.variables, rest, ranks)
@@ -119,3 +125,36 @@ class Model:
         for index, used in host.items():
             self.cp.add(used.expression() <= int(space.host_room[index] - rest.host[index]))
         return ranks
+
+    def _add_world_wide(
+        self, pieces: Sequence[Piece], ticks: dict[int, _Sum], device: dict[int, _Sum]
+    ) -> None:
+        """Sums these pieces once for all ranks that they load alike, to keep the model small."""
+        space = self._rest.space
+        counts = [piece.number for piece in pieces]
+        shared_ticks = []
+        for speed, ranks in enumerate(np.bincount(space.speed_of_rank).tolist()):
+            sizes = [int(piece.candidate.ms[speed] / self.tick_ms) for piece in pieces]
+            shared_ticks.append(self._variable_for(LinearExpr.weighted_sum(counts, sizes), _TICKS))
+            self.total_ticks.add(shared_ticks[speed], ranks)
+
+        # Bytes change from one rank to the next only where a table's row blocks run out.
+        changes: dict[int, _Sum] = defaultdict(_Sum)
+        for candidate, _, count, _ in pieces:
+            blocks = candidate.device
+            changes[0].add(count, blocks.full)
+            changes[blocks.full_count].add(count, blocks.partial - blocks.full)
+            changes[blocks.full_count + 1].add(count, blocks.empty - blocks.partial)
+        most_bytes = int(space.device_room.max())
+        shared_bytes = self._variable_for(changes.pop(0).expression(), most_bytes)
+        for rank, speed in enumerate(space.speed_of_rank.tolist()):
+            if rank in changes:
+                changed = shared_bytes + changes[rank].expression()
+                shared_bytes = self._variable_for(changed, most_bytes)
+            ticks[rank].add(shared_ticks[speed], 1)
+            device[rank].add(shared_bytes, 1)
+
+    def _variable_for(self, total: LinearExpr, most: int) -> cp_model.IntVar:
+        variable = self.cp.new_int_var(0, most, "")
+        self.cp.add(variable == total)
+        return variable

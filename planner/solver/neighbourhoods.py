@@ -14,6 +14,7 @@ from planner.solver.state import State
 from planner.solver.variables import Scope
 
 _PART_WORK = 0.02
+_WORK_PER_TABLE, _WORK_PER_RANK = 2e-6, 1e-5
 _FEWEST_TABLES, _MOST_TABLES = 4, 40
 _LOAD_WEIGHT = 0.5
 
@@ -34,6 +35,9 @@ class Parts:
         state.replace(self.solve(model) or old, old)
 
     def around_highest(self, layout: Layout, loads: Floats | Ints) -> Scope:
+        self._state.engine.work += _WORK_PER_TABLE * len(layout.choices) + _WORK_PER_RANK * len(
+            loads
+        )
         return _around_highest(layout, loads.tolist(), self._state.random, self._size)
 
     def solve(self, model: Model) -> dict[int, Choice] | None:

@@ -18,7 +18,8 @@ from planner.solver.space import Space
 
 _CELLS = 8192
 _MOST_SIZES = 96
-_MOST_CANDIDATES = 12_000
+# Past these sizes, one solve of the LP would take too long to wait for after Ctrl-C.
+_MOST_MENUS, _MOST_CANDIDATES = 1200, 12_000
 _MOST_MIXES = 6
 # The LP may buy pieces at this price, in step times, so that it is never infeasible.
 _HIGHEST_PRICE = 4.0
@@ -54,11 +55,14 @@ class PatternBound:
         self._items = items = _Items(space, relaxation, usable, step_ms)
         self._firsts = np.searchsorted(items.menu, np.arange(len(space.menus)))
         self._solutions: dict[bytes, tuple[float, Floats]] = {}
-        self.applies = 0 < len(items.cells) <= _MOST_SIZES and len(items.menu) <= _MOST_CANDIDATES
+        small = len(space.menus) <= _MOST_MENUS and len(items.menu) <= _MOST_CANDIDATES
+        self._applies = small and 0 < len(items.cells) <= _MOST_SIZES
         self.round_work = 2e-4 + 2e-5 * len(items.cells) + 5e-7 * len(items.menu)
 
     def rounds(self, known_ms: float) -> Iterator[float]:
-        """The bound after each round."""
+        """The bound after each round. There are none where pieces come in too many sizes."""
+        if not self._applies:
+            return
         master, limits = _Master(self._items, self._hosts), len(self._items.memory)
         capacities = np.arange(_CELLS + 1) / _CELLS
         bounds = np.maximum(capacities, known_ms / self._step_ms)

@@ -11,14 +11,14 @@ from planner.solver.model import Model
 from planner.solver.neighbourhoods import Parts
 from planner.solver.state import State
 
-_OVERFILLS = (1.01, 1.02, 1.04, 1.08, 1.2, 1.5)
+_OVERFILLS = (1.01, 1.02, 1.03, 1.04, 1.06, 1.08, 1.1, 1.2, 1.5, 2.0)
 
 
 def overfill_and_squeeze(
     state: State, recipes: Iterator[Recipe], ceiling_ms: float, work: float
 ) -> None:
     """Looks for one plan within `ceiling_ms`, and offers it to the search."""
-    layout = _overfull(state, recipes, ceiling_ms)
+    layout = _overfull(state, recipes, ceiling_ms, work)
     if layout is None:
         return
     parts, room = Parts(state), state.space.device_room
@@ -35,8 +35,10 @@ def overfill_and_squeeze(
             layout.add(table, choice)
 
 
-def _overfull(state: State, recipes: Iterator[Recipe], ceiling_ms: float) -> Layout | None:
-    for overfill, recipe in zip(np.repeat(_OVERFILLS, 3), recipes, strict=False):
+def _overfull(
+    state: State, recipes: Iterator[Recipe], ceiling_ms: float, work: float
+) -> Layout | None:
+    for _, overfill, recipe in zip(state.steps(work), _OVERFILLS, recipes, strict=False):
         roomy = copy.copy(state.space)
         roomy.device_room = (state.space.device_room * overfill).astype(np.int64)
         if layout := Greedy(roomy, recipe).place(state.random, ceiling_ms, state.engine):

@@ -38,12 +38,12 @@ class Solution:
 
 
 def solve(
-    menus: Sequence[Menu], cluster: Cluster, in_order: bool, engine: Engine
+    menus: Sequence[Menu], cluster: Cluster, in_order: bool, engine: Engine, patient: bool
 ) -> Solution | None:
-    """None when it is proven that there is no plan."""
+    """None when it is proven that there is no plan. Unless `patient`, it may give up."""
     state = State(Space(menus, cluster, in_order), engine)
     seeds = Seeds(state)
-    if not find_first_plan(state, seeds):
+    if not find_first_plan(state, seeds, patient):
         return None
     if not state.settled() and state.prune() <= _TINY_MODEL:
         _solve_whole(state, _WORK["tiny"])

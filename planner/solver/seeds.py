@@ -35,10 +35,8 @@ class Seeds:
     def spread(self) -> Iterator[Recipe]:
         """The relaxation's picks spread evenly, also with smaller shards or less memory."""
         state, relaxation = self._state, self._relaxation
-        has_exchanges = any(c.exchange for menu in state.space.menus for c in menu.candidates)
-        choices = [relaxation.offered, self._safe] if has_exchanges else [self._safe]
-        for usable, (memory_share, device_share), shard_share in product(
-            choices, _MEMORY_SHARES, _SHARD_SHARES
+        for (memory_share, device_share), shard_share, usable in product(
+            _MEMORY_SHARES, _SHARD_SHARES, (self._safe, relaxation.offered)
         ):
             usable = usable & state.open_candidates()
             usable = _up_to(self._room * device_share, relaxation.shard_device, usable)

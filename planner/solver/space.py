@@ -17,13 +17,14 @@ class Choice(NamedTuple):
     starts: tuple[int, ...]
 
     def ranks(self) -> list[int]:
-        return [start + step for start in self.starts for step in range(self.candidate.span)]
+        return [rank for start in self.starts for rank in range(start, start + self.candidate.span)]
 
 
 class Space:
     def __init__(self, menus: Sequence[Menu], cluster: Cluster, in_order: bool) -> None:
         self.menus = menus
         self.in_order = in_order
+        self.has_empty_shards = any(c.leaves_empty for menu in menus for c in menu.candidates)
         self.row_of = {menu: row for row, menu in enumerate(menus)}
         menu_of = {table: menu for menu in menus for table in menu.tables}
         self.menu_of = [menu_of[table] for table in range(len(menu_of))]

@@ -19,6 +19,7 @@ SMALL_MODEL = 3000
 _DEFAULT_WORK = 0.68
 # While the gap is this wide, the budget is this many times larger.
 _WIDE_GAP, _PERSISTENCE = 0.1, 2.5
+_TIES_PER_VARIABLE = 200
 _LEAST_GAP = 1e-6
 
 
@@ -88,9 +89,12 @@ class State:
         return self.relaxation.offered & (self.may_offload | ~self.relaxation.offloaded)
 
     def prune(self) -> int:
-        """Sets hopeless and closed candidates aside, and counts the whole model's variables."""
+        """Sets hopeless and closed candidates aside, and sizes the whole model, in variables."""
         relaxation, menus = self.relaxation, self.space.menus
         self.promising = relaxation.promising(self.best_ms) if self.found else relaxation.offered
         aside = np.argwhere(relaxation.offered & ~(self.promising & self.open_candidates()))
         self.space.set_aside = {menus[row].candidates[column] for row, column in aside.tolist()}
-        return int((self.space.world / relaxation.span[self.promising]).sum())
+        variables = self.space.world / relaxation.span[self.promising]
+        # A piece with an empty shard is tied to all others on its ranks.
+        ties = variables[relaxation.needy[self.promising]].sum() * len(variables)
+        return int(variables.sum() + ties / _TIES_PER_VARIABLE)

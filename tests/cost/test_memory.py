@@ -52,7 +52,7 @@ def assert_counts_what_is_allocated(tables, kernel, optimizer, blocks=1, **param
     problem = problem.model_copy(update={"pooled_sharder": Sharder(fused_params=to_plain(params))})
     placements = [placed(table, f"column_wise:{kernel}", [0] * blocks) for table in tables]
     usage = usage_of(placements, traits_of(problem), problem.cluster)
-    shapes = [(shard.rows, shard.columns) for shard in usage.shards]
+    shapes = [(rows, columns) for _, _, rows, _, columns in usage.shards.tolist()]
     device, host = allocated(
         shapes, kernel, tables[0].dtype, optimizer=fused_optimizer(optimizer), **params
     )

@@ -110,7 +110,7 @@ def test_time_equals_torchrecs_and_memory_covers_its_own(kind, kernel, sequence,
     ranks = [index % cluster.span(kind) for index in range(len(option.shards))]
     usage = usage_of([placed(table, f"{kind}:{kernel}", ranks)], traits_of(problem), cluster)
 
-    assert [[s.rows, s.columns] for s in usage.shards] == [list(s.size) for s in option.shards]
+    assert usage.shards[:, [2, 4]].tolist() == [list(s.size) for s in option.shards]
     for ours, theirs in {
         "forward_lookup": "fwd_compute",
         "backward_lookup": "bwd_compute",
