@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INPUTS := pyproject.toml $(wildcard requirements/*.txt)
 
-.PHONY: install demo test lint test-next schema
+.PHONY: install demo test lint test-next bench schema
 
 install: .venv/installed
 
@@ -25,6 +25,10 @@ lint: install
 # The tests that touch torchrec, on its newer release. The environment takes about 6 GB.
 test-next: .venv-next/installed
 	.venv-next/bin/pytest tests/runtime tests/cost
+
+# About half an hour, nearly all of it in torchrec's planner. Keep the machine otherwise idle.
+bench: install
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.compare
 
 schema: install
 	$(BIN)/python -c "import json; from planner.io.plan_json import json_schema; \

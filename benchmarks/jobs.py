@@ -5,13 +5,15 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
+from typing import cast
 
+from constraints.vocabulary import Optimizer
 from planner import Plan, Profile, Rule, SolveOptions, Table, plan
 
 GIB = 2**30
 RESERVED_SHARE = 0.15
 _HERE = Path(__file__).parent
-_STATE_COPIES = {"sgd": 1, "rowwise_adagrad": 1, "adagrad": 2, "adam": 3}
+_STATE_COPIES: dict[Optimizer, int] = {"sgd": 1, "rowwise_adagrad": 1, "adagrad": 2, "adam": 3}
 # Memory, within a host and network, in GB/s.
 _SPEEDS = [(900, 150, 12.5), (1555, 300, 6.25), (2039, 300, 25), (3350, 450, 50), (300, 32, 3)]
 
@@ -26,7 +28,7 @@ class Job:
     host_gib_per_rank: float
     speeds: tuple[float, ...]
     batch: int
-    optimizer: str
+    optimizer: Optimizer
     sharding_types: tuple[str, ...] = ()
     kernels: tuple[str, ...] = ()
 
@@ -43,7 +45,7 @@ def published_jobs() -> dict[str, Job]:
                 host_gib_per_rank=float(row["host_gib_per_rank"]),
                 speeds=tuple(float(speed) for speed in row["speeds_gbps"].split()),
                 batch=int(row["batch"]),
-                optimizer=row["optimizer"],
+                optimizer=cast(Optimizer, row["optimizer"]),
                 sharding_types=tuple(row["sharding_types"].split()),
                 kernels=tuple(row["kernels"].split()),
             )
@@ -111,10 +113,9 @@ def _workload(name: str) -> list[Table]:
     ]
 
 
-def our_plan(job: Job, options: SolveOptions | None = None) -> Plan:
-    """Without torch. The comparison with torchrec goes through `CpSatPlanner` instead."""
+def job_profile(job: Job) -> Profile:
     memory, intra_host, inter_host = (speed * 1e9 for speed in job.speeds)
-    profile = Profile(
+    return Profile(
         name="device",
         device_memory=int(job.device_gib * GIB),
         host_memory=int(job.host_gib_per_rank * GIB) * job.local,
@@ -123,10 +124,14 @@ def our_plan(job: Job, options: SolveOptions | None = None) -> Plan:
         intra_host_bandwidth=intra_host,
         inter_host_bandwidth=inter_host,
     )
+
+
+def our_plan(job: Job, options: SolveOptions | None = None) -> Plan:
+    """Without torch. The comparison with torchrec goes through `CpSatPlanner` instead."""
     rule = Rule(sharding_types=job.sharding_types or None, compute_kernels=job.kernels or None)
     return plan(
         job.tables,
-        profile,
+        job_profile(job),
         world_size=job.world,
         local_world_size=job.local,
         batch_size=job.batch,

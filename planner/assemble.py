@@ -15,6 +15,9 @@ from hardware_profiles.units import parse_size
 from planner.problem import Cluster, Entry, Problem, Sharder, Speeds, for_each, one_if_equal
 from planner.traits import traits_of
 
+# A table can have a shard on every rank, and each shard takes about 250 bytes to verify.
+_MOST_TABLES, _MOST_TABLE_RANKS = 50_000, 20_000_000
+
 # The default reserve is that of torchrec's HeuristicalStorageReservation.
 RESERVED_SHARE = 0.15
 DENSE_PARAMETER_COPIES = 6
@@ -78,6 +81,12 @@ def problem_of(
         raise InputError(
             "There are no tables to plan. A model needs an EmbeddingBagCollection or an "
             "EmbeddingCollection."
+        )
+    if len(entries) > min(_MOST_TABLES, _MOST_TABLE_RANKS // cluster.world_size):
+        raise InputError(
+            f"{len(entries):,} tables on {cluster.world_size:,} ranks are too many: shardplan "
+            f"plans at most {_MOST_TABLES:,} tables, and {_MOST_TABLE_RANKS:,} tables times ranks. "
+            "Merge small tables, or plan for a smaller group of ranks."
         )
     rules = rules_by_table(constraints, [(e.table.module, e.table.name) for e in entries])
     overruled = [e.label for e in entries if optimizer and e.optimizer not in (None, optimizer)]

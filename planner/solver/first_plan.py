@@ -8,7 +8,7 @@ from constraints.errors import TimeLimitError
 from planner.solver.engine import LIGHT, SOLVED
 from planner.solver.layout import Layout, layout_of
 from planner.solver.model import Model
-from planner.solver.pooled_model import PooledModel
+from planner.solver.pooled_model import MOST_POOLED_CANDIDATES, PooledModel
 from planner.solver.repair import overfill_and_squeeze
 from planner.solver.seeds import Seeds
 from planner.solver.state import State
@@ -42,9 +42,10 @@ def find_first_plan(state: State, seeds: Seeds, patient: bool) -> bool:
             return True
 
     variables = state.prune()
-    pooled = PooledModel(space, state.relaxation, state.promising, worst_ms * 2)
-    if engine.run(pooled.cp, _FIRST_WORK, **LIGHT)[1] == cp_model.INFEASIBLE:
-        return False
+    if state.promising.sum() <= MOST_POOLED_CANDIDATES:
+        pooled = PooledModel(space, state.relaxation, state.promising, worst_ms * 2)
+        if engine.run(pooled.cp, _FIRST_WORK, **LIGHT)[1] == cp_model.INFEASIBLE:
+            return False
     whole, recipes = None, seeds.frugal()
     for cycle in count():
         work = _FIRST_WORK * 2**cycle

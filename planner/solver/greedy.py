@@ -87,5 +87,5 @@ class Greedy:
         return best
 
     def _fit(self, candidate: Candidate) -> tuple[Choice | None, float]:
-        self._pieces_tried += candidate.pieces
+        self._pieces_tried += candidate.pieces * (1 + len(self._layout.caches))
         return fit(self._layout, candidate, self._target_ms, self._recipe.ms_per_byte)

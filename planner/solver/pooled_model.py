@@ -9,6 +9,7 @@ from planner.solver.crowding import memory_shares
 from planner.solver.relaxation import Relaxation
 from planner.solver.space import Space
 
+MOST_POOLED_CANDIDATES = 1500
 _TICKS = 10**8
 
 

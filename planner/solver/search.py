@@ -17,18 +17,25 @@ from planner.solver.layout import Layout, layout_of
 from planner.solver.model import Model
 from planner.solver.neighbourhoods import Parts
 from planner.solver.patterns import PatternBound
-from planner.solver.pooled_model import PooledModel
+from planner.solver.pooled_model import MOST_POOLED_CANDIDATES, PooledModel
 from planner.solver.seeds import Seeds
 from planner.solver.simplify import simplify
 from planner.solver.space import Choice, Space
 from planner.solver.state import SMALL_MODEL, State
 
 _TINY_MODEL = 150
-_MOST_POOLED_CANDIDATES = 1500
+_FEW_RANKS = 32
 # A plan that offloads nothing is first improved as such, and stays so while it is this close.
 _GAP_WORTH_OFFLOADING = 0.02
 # The work of each step in the first cycle. It doubles with every further cycle.
-_WORK = {"tiny": 0.1, "pooled": 0.04, "patterns": 0.1, "packing": 0.07, "parts": 0.15, "whole": 0.2}
+_WORK = {
+    "tiny": 0.1,
+    "pooled": 0.04,
+    "patterns": 0.1,
+    "packing": 0.07,
+    "parts": 0.14,
+    "whole": 0.15,
+}
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,8 @@ def _cycle_until_finished(state: State, seeds: Seeds) -> None:
     patterns = PatternBound(state.space, state.relaxation, state.promising, state.best_ms)
     bounds = patterns.rounds(state.bound_ms)
     parts = Parts(state)
+    # A part relieves only a few ranks, so with many ranks packing them all afresh pays better.
+    tilt = max(1.0, state.space.world / _FEW_RANKS) ** 0.3
     for cycle in count():
         work = {step: share * state.scale * 2**cycle for step, share in _WORK.items()}
         for _, bound_ms in zip(state.steps(work["patterns"]), bounds, strict=False):
@@ -72,10 +81,10 @@ def _cycle_until_finished(state: State, seeds: Seeds) -> None:
                 choice.candidate.offloaded for choice in state.best.choices.values()
             )
             recipes = seeds.packed(patterns.mixes() + pooled_mixes)
-            for _, recipe in zip(state.steps(work["packing"]), recipes, strict=False):
+            for _, recipe in zip(state.steps(work["packing"] * tilt), recipes, strict=False):
                 seeds.attempt(recipe)
             state.prune()
-            for _ in state.steps(work["parts"]):
+            for _ in state.steps(work["parts"] / tilt):
                 parts.speed_up()
             state.may_offload = True
         if not state.finished() and state.prune() <= SMALL_MODEL:
@@ -83,7 +92,7 @@ def _cycle_until_finished(state: State, seeds: Seeds) -> None:
 
 
 def _solve_pooled(state: State) -> list[Floats]:
-    if state.promising.sum() > _MOST_POOLED_CANDIDATES:
+    if state.promising.sum() > MOST_POOLED_CANDIDATES:
         return []
     model = PooledModel(state.space, state.relaxation, state.promising, state.best_ms)
     solver, status = state.engine.run(model.cp, _WORK["pooled"], relative_gap_limit=1e-4, **LIGHT)

@@ -9,7 +9,7 @@ from planner.solver.model import Model
 from planner.solver.sites import fit
 from planner.solver.state import SMALL_MODEL, State
 
-_WHOLE_WORK = 0.05
+_WHOLE_WORK = 0.03
 
 
 def simplify(state: State) -> None:

@@ -16,7 +16,7 @@ from planner.solver.variables import Scope
 
 # The most variables at which CP-SAT still gets anywhere on the whole model.
 SMALL_MODEL = 3000
-_DEFAULT_WORK = 0.68
+_DEFAULT_WORK = 0.6
 # While the gap is this wide, the budget is this many times larger.
 _WIDE_GAP, _PERSISTENCE = 0.1, 2.5
 _TIES_PER_VARIABLE = 200

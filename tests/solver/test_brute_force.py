@@ -2,15 +2,22 @@
 
 import math
 import os
-from itertools import combinations_with_replacement, product
+from itertools import combinations_with_replacement, islice, product
 from random import Random
 
 import pytest
 
 from constraints.vocabulary import COLUMN_SPLIT_TYPES, KERNELS
 from planner import InfeasibleError, Plan, SolveOptions
+from planner.candidates.menus import menus_of
 from planner.cost.usage import usage_of
 from planner.pipeline import solve_problem
+from planner.solver import model
+from planner.solver.engine import SOLVED, Engine
+from planner.solver.patterns import PatternBound
+from planner.solver.pooled_model import PooledModel
+from planner.solver.space import Space
+from planner.solver.state import State
 from planner.traits import traits_of
 from planner.verify import faults_of
 from support.jobs import gpu, placed, problem_for
@@ -75,8 +82,23 @@ def cheapest(problem, options):
     return None
 
 
+def bounds_short_of_the_whole_model(problem, known_ms):
+    """Each on its own, since the search would prove so small a problem without them."""
+    menus = menus_of(problem, traits_of(problem), last_resort=False)
+    engine = Engine(SolveOptions(), lambda cost_ms, bound_ms: None)
+    state = State(Space(menus, problem.cluster, in_order=False), engine)
+    inputs = (state.space, state.relaxation, state.relaxation.promising(known_ms), known_ms)
+    pooled = PooledModel(*inputs)
+    solver, status = engine.run(pooled.cp, 1.0)
+    assert status in SOLVED
+    yield solver.best_objective_bound * pooled.tick_ms
+    yield from islice(PatternBound(*inputs).rounds(0.0), 50)
+
+
 @pytest.mark.parametrize("batch", range(int(os.environ.get("SHARDPLAN_BRUTE_FORCE_BATCHES", 6))))
-def test_the_optimum_the_bound_and_infeasibility_agree(batch):
+def test_the_optimum_the_bounds_and_infeasibility_agree(batch, monkeypatch):
+    if batch % 2:
+        monkeypatch.setattr(model, "_MANY_RANKS", 1)
     outcomes = set()
     for seed in range(25 * batch, 25 * batch + 25):
         problem, options = random_problem(seed)
@@ -90,4 +112,6 @@ def test_the_optimum_the_bound_and_infeasibility_agree(batch):
         assert Plan(result).step_ms == pytest.approx(best, rel=1e-6), f"seed {seed}"
         assert result.lower_bound_ms <= best * (1 + 1e-9), f"seed {seed}"
         assert Plan(result).status == "optimal", f"seed {seed}"
+        bounds = bounds_short_of_the_whole_model(problem, 1.3 * best)
+        assert max(bounds) <= best * (1 + 1e-9), f"seed {seed}"
     assert outcomes == {True, False}

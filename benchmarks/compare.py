@@ -1,0 +1,41 @@
+"""Runs shardplan and torchrec's planner side by side, and writes a table and a chart."""
+
+import argparse
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmarks.contestants import OURS, SETTINGS, outcome_of
+from benchmarks.jobs import published_jobs
+from benchmarks.report import Row, chart, summary, table
+
+
+def main() -> None:
+    jobs = published_jobs()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(jobs)}")
+    parser.add_argument("--limit", type=float, default=60, help="seconds for each planner")
+    parser.add_argument("--output", type=Path, default=Path("build"), help="a folder")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(jobs):
+        parser.error(f"no such job: {', '.join(sorted(unknown))}")
+
+    rows = []
+    for name in arguments.names or jobs:
+        job, limit = jobs[name], arguments.limit
+        # The two that are timed have the machine to themselves. Only the others' costs count.
+        ours, default = (outcome_of(job, who, limit) for who in (OURS, SETTINGS[0]))
+        with ThreadPoolExecutor() as pool:
+            tuned = [pool.submit(outcome_of, job, setting, limit) for setting in SETTINGS[1:]]
+        rows.append(Row(job, ours, default, [future.result() for future in tuned]))
+        lines = table(rows).splitlines()
+        print("\n".join(lines if len(rows) == 1 else lines[-1:]), flush=True)
+
+    print("\n" + summary(rows))
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    text = f"{table(rows)}\n\n{summary(rows)}\n"
+    (arguments.output / "benchmark.md").write_text(text, encoding="utf-8")
+    chart(rows).savefig(arguments.output / "benchmark.png", dpi=110)
+
+
+if __name__ == "__main__":
+    main()

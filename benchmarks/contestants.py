@@ -1,0 +1,144 @@
+"""Gives one job to shardplan or to torchrec's planner, through the same torchrec objects."""
+
+import logging
+import multiprocessing
+import time
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+from torch.distributed.optim.apply_optimizer_in_backward import _apply_optimizer_in_backward
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.distributed.planner.proposers import DynamicProgrammingProposer
+from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
+from torchrec.distributed.planner.types import PlannerError
+from torchrec.optim import RowWiseAdagrad
+
+from benchmarks.jobs import GIB, RESERVED_SHARE, Job
+from planner import CpSatPlanner, PlanningError
+from planner.result import Placement
+
+OURS = "shardplan"
+# torchrec's planner as it comes, with min_partition=32, and with its DynamicProgrammingProposer.
+SETTINGS = ("default", "narrow", "dynamic")
+
+_OPTIMIZERS = {
+    "sgd": torch.optim.SGD,
+    "adagrad": torch.optim.Adagrad,
+    "adam": torch.optim.Adam,
+    "rowwise_adagrad": RowWiseAdagrad,
+}
+# torchrec checks its own limit only between proposals, and can take minutes to reach the first.
+_GRACE = 1.75
+
+
+@dataclass(frozen=True)
+class Outcome:
+    seconds: float
+    step_ms: float | None = None
+    gap: float | None = None
+    at_limit: bool = False
+    placements: tuple[Placement, ...] = ()
+
+
+def outcome_of(job: Job, contestant: str, limit: float) -> Outcome:
+    """Runs in a process of its own, which is ended if it far outruns the limit."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    reader, writer = context.Pipe(duplex=False)
+    process = context.Process(target=_run, args=(job, contestant, limit, writer))
+    process.start()
+    writer.close()
+    try:
+        reader.recv()
+        answered = reader.poll(limit * _GRACE)
+        outcome: Outcome = reader.recv() if answered else Outcome(limit * _GRACE, at_limit=True)
+        return outcome
+    finally:
+        process.kill()
+        process.join()
+
+
+def _run(job: Job, contestant: str, limit: float, writer: Connection) -> None:
+    logging.disable(logging.WARNING)
+    model, arguments = _model(job), _arguments(job, contestant)
+    make = CpSatPlanner if contestant == OURS else EmbeddingShardingPlanner
+    writer.send("started")
+    start = time.perf_counter()
+    planner: Any = make(**arguments, timeout_seconds=limit)
+    try:
+        planner.plan(model, [EmbeddingBagCollectionSharder()])
+        found = True
+    except (PlannerError, PlanningError):
+        found = False
+    seconds = time.perf_counter() - start
+    if not found:
+        writer.send(Outcome(seconds, at_limit=seconds > limit))
+    elif contestant == OURS:
+        writer.send(Outcome(seconds, planner.result.step_ms, planner.result.gap, seconds > limit))
+    else:
+        writer.send(_torchrec_outcome(job, planner._best_plan, seconds, seconds > limit))
+
+
+def _torchrec_outcome(job: Job, options: list[Any], seconds: float, at_limit: bool) -> Outcome:
+    ms_by_rank = [0.0] * job.world
+    placements = {}
+    for option in options:
+        for shard in option.shards:
+            ms_by_rank[shard.rank] += shard.perf.total
+        placements[option.name] = Placement(
+            table=option.name,
+            sharding_type=option.sharding_type,
+            compute_kernel=option.compute_kernel,
+            ranks=tuple(shard.rank for shard in option.shards),
+        )
+    in_order = tuple(placements[table.name] for table in job.tables)
+    return Outcome(seconds, max(ms_by_rank), None, at_limit, in_order)
+
+
+def _model(job: Job) -> torch.nn.Module:
+    configs = [
+        EmbeddingBagConfig(
+            name=table.name,
+            num_embeddings=table.num_embeddings,
+            embedding_dim=table.embedding_dim,
+            feature_names=[f"{table.name}_{index}" for index in range(len(table.pooling_factors))],
+        )
+        for table in job.tables
+    ]
+    model = torch.nn.Sequential(EmbeddingBagCollection(configs, device=torch.device("meta")))
+    _apply_optimizer_in_backward(_OPTIMIZERS[job.optimizer], model.parameters(), {"lr": 0.1})
+    return model
+
+
+def _arguments(job: Job, contestant: str) -> dict[str, Any]:
+    memory, intra_host, inter_host = (gigabytes * 1e9 / 1000 for gigabytes in job.speeds)
+    arguments = {
+        "topology": Topology(
+            job.world,
+            "cuda",
+            hbm_cap=int(job.device_gib * GIB),
+            ddr_cap=int(job.host_gib_per_rank * GIB),
+            local_world_size=job.local,
+            hbm_mem_bw=memory,
+            intra_host_bw=intra_host,
+            inter_host_bw=inter_host,
+        ),
+        "batch_size": job.batch,
+        "storage_reservation": FixedPercentageStorageReservation(RESERVED_SHARE),
+        "constraints": {
+            table.name: ParameterConstraints(
+                sharding_types=list(job.sharding_types) or None,
+                compute_kernels=list(job.kernels) or None,
+                pooling_factors=list(table.pooling_factors),
+                min_partition=32 if contestant == "narrow" else None,
+            )
+            for table in job.tables
+        },
+    }
+    if contestant == "dynamic":
+        arguments["proposer"] = DynamicProgrammingProposer()
+    return arguments
