@@ -36,7 +36,7 @@ def menus_of(problem: Problem, traits: Sequence[Traits], last_resort: bool) -> l
         if len(fitting) < len(candidates):
             against.insert(0, room.shortfall([c for c in candidates if c not in fitting]))
         menus.append(Menu(tables, fitting, against))
-    _drop_twins(menus, cluster)
+    _drop_twins(menus, cluster, ruled=any(request.sharding_types for request in alike))
     return menus
 
 
@@ -125,14 +125,15 @@ class _Room:
         return missing
 
 
-def _drop_twins(menus: Sequence[Menu], cluster: Cluster) -> None:
+def _drop_twins(menus: Sequence[Menu], cluster: Cluster, ruled: bool) -> None:
     """Drops a candidate when a simpler type gives the same shards, or plainly better ones."""
-    # A table with only needy candidates may need others to join it in its type.
+    # A needy candidate may want others to join it in its type, and then twins are not equal.
+    # Where no rule limits types, a table with empty shards can usually take one that needs nobody.
     wanted = {
         candidate.sharding_type
         for menu in menus
-        if all(candidate.needy for candidate in menu.candidates)
         for candidate in menu.candidates
+        if candidate.exchange or (candidate.leaves_empty and (ruled or _only_needy(menu)))
     }
     for menu in menus:
         offered = {Option(c.sharding_type, c.kernel, c.width) for c in menu.candidates}
@@ -141,6 +142,10 @@ def _drop_twins(menus: Sequence[Menu], cluster: Cluster) -> None:
             for candidate in menu.candidates
             if candidate.sharding_type in wanted or offered.isdisjoint(_simpler(candidate, cluster))
         ]
+
+
+def _only_needy(menu: Menu) -> bool:
+    return all(candidate.needy for candidate in menu.candidates)
 
 
 def _simpler(candidate: Candidate, cluster: Cluster) -> list[Option]:

@@ -11,7 +11,7 @@ from planner.solver.model import Model
 from planner.solver.pooled_model import MOST_POOLED_CANDIDATES, PooledModel
 from planner.solver.repair import overfill_and_squeeze
 from planner.solver.seeds import Seeds
-from planner.solver.state import State
+from planner.solver.state import TINY_MODEL, State
 
 _SEED_WORK = 0.08
 _FIRST_WORK = 0.05
@@ -53,7 +53,8 @@ def find_first_plan(state: State, seeds: Seeds, patient: bool) -> bool:
             seeds.attempt(recipe)
             if state.found:
                 return True
-        overfill_and_squeeze(state, recipes, 2 * worst_ms, 4 * work * state.scale)
+        if variables > TINY_MODEL:
+            overfill_and_squeeze(state, recipes, 2 * worst_ms, 4 * work * state.scale)
         if state.found:
             return True
         if variables <= _LARGEST_MODEL and not engine.out_of_time():

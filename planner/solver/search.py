@@ -21,9 +21,8 @@ from planner.solver.pooled_model import MOST_POOLED_CANDIDATES, PooledModel
 from planner.solver.seeds import Seeds
 from planner.solver.simplify import simplify
 from planner.solver.space import Choice, Space
-from planner.solver.state import SMALL_MODEL, State
+from planner.solver.state import LEAST_GAP, SMALL_MODEL, TINY_MODEL, State
 
-_TINY_MODEL = 150
 _FEW_RANKS = 32
 # A plan that offloads nothing is first improved as such, and stays so while it is this close.
 _GAP_WORTH_OFFLOADING = 0.02
@@ -52,7 +51,7 @@ def solve(
     seeds = Seeds(state)
     if not find_first_plan(state, seeds, patient):
         return None
-    if not state.settled() and state.prune() <= _TINY_MODEL:
+    if state.gap > LEAST_GAP and not engine.out_of_time() and state.prune() <= TINY_MODEL:
         _solve_whole(state, _WORK["tiny"])
     if not state.finished():
         _cycle_until_finished(state, seeds)

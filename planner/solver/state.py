@@ -14,13 +14,13 @@ from planner.solver.relaxation import Relaxation
 from planner.solver.space import Choice, Space
 from planner.solver.variables import Scope
 
-# The most variables at which CP-SAT still gets anywhere on the whole model.
-SMALL_MODEL = 3000
+# The most variables at which CP-SAT settles the whole model at once, and still gets anywhere.
+TINY_MODEL, SMALL_MODEL = 150, 3000
 _DEFAULT_WORK = 0.6
 # While the gap is this wide, the budget is this many times larger.
 _WIDE_GAP, _PERSISTENCE = 0.1, 2.5
 _TIES_PER_VARIABLE = 200
-_LEAST_GAP = 1e-6
+LEAST_GAP = 1e-6
 
 
 class State:
@@ -72,7 +72,7 @@ class State:
 
     def settled(self) -> bool:
         """Whether the plan is proven close enough, or time has run out."""
-        close = self.gap <= max(self.engine.options.gap, _LEAST_GAP)
+        close = self.gap <= max(self.engine.options.gap, LEAST_GAP)
         return (self.found and close) or self.engine.out_of_time()
 
     def finished(self) -> bool:

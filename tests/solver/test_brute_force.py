@@ -30,6 +30,8 @@ KERNEL_RULES = [
     ["fused_uvm_caching"],
 ]
 MOST_PLANS = 2500
+# The best plan needs a type that is otherwise the twin of a simpler one.
+TWINS_MATTER = [219, 550]
 
 
 def every_placement(entry, cluster):
@@ -100,7 +102,7 @@ def test_the_optimum_the_bounds_and_infeasibility_agree(batch, monkeypatch):
     if batch % 2:
         monkeypatch.setattr(model, "_MANY_RANKS", 1)
     outcomes = set()
-    for seed in range(25 * batch, 25 * batch + 25):
+    for seed in [*range(25 * batch, 25 * batch + 25), *TWINS_MATTER[batch : batch + 1]]:
         problem, options = random_problem(seed)
         best = cheapest(problem, options)
         outcomes.add(best is None)
