@@ -139,6 +139,10 @@ def _tables(
         except InputError as error:
             faults.append(f"{place}: {' '.join(str(error).split())}")
             continue
+        if _is_total(table, tables):
+            faults.append(
+                f"{place}: {table.name!r} sums the rows above it. Remove it, or rename it."
+            )
         earlier = first_seen.setdefault((table.module, table.name), place)
         if earlier is not place:
             faults.append(f"{place}: {table.name!r} is also on {earlier}. Rename or remove one.")
@@ -147,6 +151,11 @@ def _tables(
         raise InputError(bulleted(f"{source}:", faults or ["no tables under the header."]))
     unused = [cell for index, cell in enumerate(header) if index not in columns and cell.strip()]
     return tables, [f"These columns were not used: {some_of(unused, 8)}."] if unused else []
+
+
+def _is_total(table: Table, above: Sequence[Table]) -> bool:
+    labelled = _folded(table.name) in ("total", "totals", "grandtotal", "subtotal", "sum")
+    return labelled and table.num_embeddings == sum(other.num_embeddings for other in above)
 
 
 def _value(field: str, cell: Any, mark: str | None) -> Any:

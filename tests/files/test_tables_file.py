@@ -104,3 +104,12 @@ def test_any_rows_give_tables_or_an_input_error(tmp_path_factory, rows):
     else:
         message = None
     assert "tables.csv" in message if message else tables
+
+
+def test_a_spreadsheets_total_row_is_not_taken_for_a_table(tmp_path):
+    path = tmp_path / "tables.csv"
+    path.write_text("name,num_embeddings,embedding_dim\na,100,8\nb,50,8\nTotal,150,16\n")
+    with pytest.raises(InputError, match="line 4: 'Total' sums the rows above"):
+        read_tables_file(path)
+    path.write_text("name,num_embeddings,embedding_dim\na,100,8\nb,50,8\ntotal,70,16\n")
+    assert len(read_tables_file(path)[0]) == 3
