@@ -1,6 +1,7 @@
 """From a problem to a verified result: price the candidates, choose, and check."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from constraints.errors import InfeasibleError, PlanningError, bulleted
 from planner.candidates.conflicts import evident_conflicts, packing_conflicts
@@ -67,9 +68,12 @@ def _search(problem: Problem, traits: Sequence[Traits], engine: Engine) -> Solut
             continue
         candidates = [candidate for menu in menus for candidate in menu.candidates]
         extent = (len(candidates), in_order and any(c.leaves_empty for c in candidates))
+        if engine.out_of_time():
+            raise engine.time_limit_error()
         if extent != searched:
+            left = None if last_resort else partial(menus_of, problem, traits, last_resort=True)
             try:
-                if solution := solve(menus, problem.cluster, in_order, engine, patient=last_resort):
+                if solution := solve(menus, problem.cluster, in_order, engine, left):
                     return solution
             except GaveUpError:
                 continue

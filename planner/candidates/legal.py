@@ -54,8 +54,12 @@ def options_of(
         options += [Option(kind, kernel, width) for width in widths]
         if not widths:
             reasons.append(reason or _width_objection(request, kind))
-    if request.traits.sequence and any(option.kernel != "dense" for option in options):
-        # It works only on CUDA, so it is kept for tables that have no other way.
+    if (
+        request.traits.sequence
+        and not last_resort
+        and any(option.kernel != "dense" for option in options)
+    ):
+        # It works only on CUDA, so it is kept for jobs that have no other way.
         options = [option for option in options if option.kernel != "dense"]
     if not options and not reasons:
         reasons.append("data_parallel and the dense kernel go only with each other")

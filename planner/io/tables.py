@@ -114,7 +114,8 @@ def _tables(
     source: str, header: Sequence[str], rows: Sequence[_Row], mark: str | None
 ) -> tuple[list[Table], list[str]]:
     columns = _columns(source, header)
-    tables, faults = [], []
+    tables: list[Table] = []
+    faults: list[str] = []
     first_seen: dict[tuple[str, str], str] = {}
     for place, row in rows:
         values = {i: v.strip() if isinstance(v, str) else v for i, v in enumerate(row)}

@@ -28,6 +28,7 @@ class ProgressLine:
             self._write("" if self._redraws else "\n")
 
     def __enter__(self) -> "ProgressLine":
+        self(math.inf, 0.0)
         return self
 
     def __exit__(

@@ -12,8 +12,20 @@ from planner.solver.relaxation import Relaxation
 from planner.solver.space import Space
 
 _SHARDS_PER_DEVICE = (1, 2, 3, 4)
+_MOST_COUNTED = 200
 _SMALL_SHARES = (0.1, 0.2, 0.3, 0.4)
 _SAFETY = 1 - 1e-9
+
+
+def too_many_shards(space: Space, relaxation: Relaxation) -> bool:
+    """Whether counting alone shows that the shards cannot all be placed."""
+    share = relaxation.shard_device / max(1, space.device_room.max()) * _SAFETY
+    for most in range(1, _MOST_COUNTED + 1):
+        places = np.floor(share * (most + 1)) * relaxation.full_shards
+        least = np.where(relaxation.offered, places, np.inf).min(axis=1)
+        if least @ relaxation.counts > most * space.world:
+            return True
+    return False
 
 
 def memory_shares(space: Space, relaxation: Relaxation, usable: Bools) -> Floats:

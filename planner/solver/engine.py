@@ -9,7 +9,7 @@ from typing import Any
 from ortools.sat import sat_parameters_pb2
 from ortools.sat.python import cp_model
 
-from constraints.errors import InputError, suggestion
+from constraints.errors import InputError, TimeLimitError, suggestion
 from planner.options import SolveOptions
 
 # Work is counted in CP-SAT's deterministic seconds. These leave out building and loading a
@@ -48,7 +48,14 @@ class Engine:
         self._figures = (cost_ms, bound_ms)
         self._progress(*self._figures)
 
+    def time_limit_error(self) -> TimeLimitError:
+        return TimeLimitError(
+            f"No plan was found within the time limit of {self.options.time_limit:g} s, but one "
+            "may still exist. Raise time_limit or, if memory is nearly full, free some."
+        )
+
     def out_of_time(self) -> bool:
+        self._progress(*self._figures)
         self.cut_short = self.cut_short or time.monotonic() >= self._deadline
         return self.cut_short
 
@@ -110,6 +117,8 @@ def _parameters_as_text(given: Mapping[str, bool | int | float | str]) -> str:
         place = f"SolveOptions.solver[{name!r}]"
         if name in _KEPT_FOR_OURSELVES:
             raise InputError(f"{place}: set SolveOptions.{_KEPT_FOR_OURSELVES[name]} instead.")
+        if name == "fix_variables_to_their_hinted_value" or name.startswith("debug_"):
+            raise InputError(f"{place}: it would make the proofs false or crash. Leave it out.")
         if name not in known:
             raise InputError(f"{place}: CP-SAT has no such parameter. {suggestion(name, known)}")
         try:

@@ -4,7 +4,7 @@ from itertools import count
 
 from ortools.sat.python import cp_model
 
-from constraints.errors import TimeLimitError
+from planner.solver.crowding import too_many_shards
 from planner.solver.engine import LIGHT, SOLVED
 from planner.solver.layout import Layout, layout_of
 from planner.solver.model import Model
@@ -15,7 +15,7 @@ from planner.solver.state import TINY_MODEL, State
 
 _SEED_WORK = 0.08
 _FIRST_WORK = 0.05
-_IMPATIENT_CYCLES = 2
+_IMPATIENT_CYCLES = 3
 _NEARLY_AS_FAST = 1.1
 # Past this many variables, the whole model would take gigabytes.
 _LARGEST_MODEL = 200_000
@@ -41,6 +41,10 @@ def find_first_plan(state: State, seeds: Seeds, patient: bool) -> bool:
             state.may_offload = True
             return True
 
+    if engine.out_of_time():
+        raise engine.time_limit_error()
+    if too_many_shards(space, state.relaxation):
+        return False
     variables = state.prune()
     if state.promising.sum() <= MOST_POOLED_CANDIDATES:
         pooled = PooledModel(space, state.relaxation, state.promising, worst_ms * 2)
@@ -68,10 +72,7 @@ def find_first_plan(state: State, seeds: Seeds, patient: bool) -> bool:
             break
         if cycle + 1 == _IMPATIENT_CYCLES and not patient:
             raise GaveUpError
-    raise TimeLimitError(
-        f"No plan was found within the time limit of {engine.options.time_limit:g} s, "
-        "but one may still exist. Raise time_limit, or leave more memory free."
-    )
+    raise engine.time_limit_error()
 
 
 def _offloading_is_optional(state: State) -> bool:

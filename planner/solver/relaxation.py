@@ -36,6 +36,7 @@ class Relaxation:
 
     def __init__(self, space: Space) -> None:
         self._space = space
+        self.cells_read = 0
         self.counts = np.array([len(menu.tables) for menu in space.menus], dtype=np.float64)
         self._rows = np.arange(len(space.menus))
         self.offered = self.matrix(lambda c: True) > 0
@@ -85,8 +86,11 @@ class Relaxation:
             )
 
         def host_used(price: float) -> float:
+            """By the blend of picks, around the device's price, that just fills the devices."""
             costs = base + price * self.host
-            return self._used(self.host, costs + with_device_priced(costs)[1] * self.device)
+            sides = [costs + side * self.device for side in reversed(with_device_priced(costs))]
+            device = [self._used(self.device, side) for side in sides]
+            return float(np.interp(device_room, device, [self._used(self.host, s) for s in sides]))
 
         _, host_price = self._least_price(host_used, self.host_room)
         base = base + host_price * self.host
@@ -107,6 +111,7 @@ class Relaxation:
         return self.offered if relaxed is None else relaxed.bounds_ms <= step_ms
 
     def _used(self, sizes: Floats, costs: Floats) -> float:
+        self.cells_read += costs.size
         return float(sizes[self._rows, self._agreeing(costs).argmin(axis=1)] @ self.counts)
 
     def _least_price(self, used_at: Callable[[float], float], room: float) -> tuple[float, float]:

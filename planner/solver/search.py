@@ -4,16 +4,18 @@ The steps form one fixed sequence. Effort and the clock only say where it ends, 
 either never gives a slower plan.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import count
 
+from constraints.errors import TimeLimitError
 from planner.candidates.candidate import Menu
 from planner.cost.batch import Floats
 from planner.problem import Cluster
 from planner.solver.engine import LIGHT, SOLVED, Engine
-from planner.solver.first_plan import find_first_plan
-from planner.solver.layout import Layout, layout_of
+from planner.solver.first_plan import GaveUpError, find_first_plan
+from planner.solver.layout import FLOAT_SLACK, Layout, layout_of
 from planner.solver.model import Model
 from planner.solver.neighbourhoods import Parts
 from planner.solver.patterns import PatternBound
@@ -44,20 +46,56 @@ class Solution:
 
 
 def solve(
-    menus: Sequence[Menu], cluster: Cluster, in_order: bool, engine: Engine, patient: bool
+    menus: Sequence[Menu],
+    cluster: Cluster,
+    in_order: bool,
+    engine: Engine,
+    last_resort: Callable[[], Sequence[Menu]] | None,
 ) -> Solution | None:
-    """None when it is proven that there is no plan. Unless `patient`, it may give up."""
+    """None when it is proven that there is no plan. With a `last_resort` left, it may give up."""
     state = State(Space(menus, cluster, in_order), engine)
+    if not _search(state, patient=last_resort is None):
+        return None
+    best, bound_ms = state.best, state.bound_ms
+    if state.has_offloaded and _may_do_without_offloading(state):
+        resident = _search_without_offloading(state, menus, cluster)
+        if not resident.found and last_resort and not engine.out_of_time():
+            resident = _search_without_offloading(state, last_resort(), cluster)
+        if resident.best_ms <= state.best_ms * FLOAT_SLACK:
+            best, bound_ms = resident.best, min(bound_ms, resident.bound_ms)
+            engine.report(resident.best_ms, bound_ms)
+    return Solution([best.choices[table] for table in state.everything.tables], max(0.0, bound_ms))
+
+
+def _search(state: State, patient: bool) -> bool:
     seeds = Seeds(state)
     if not find_first_plan(state, seeds, patient):
-        return None
-    if state.gap > LEAST_GAP and not engine.out_of_time() and state.prune() <= TINY_MODEL:
+        return False
+    if state.gap > LEAST_GAP and not state.engine.out_of_time() and state.prune() <= TINY_MODEL:
         _solve_whole(state, _WORK["tiny"])
     if not state.finished():
         _cycle_until_finished(state, seeds)
     simplify(state)
-    choices = [state.best.choices[table] for table in state.everything.tables]
-    return Solution(choices, max(0.0, state.bound_ms))
+    return True
+
+
+def _may_do_without_offloading(state: State) -> bool:
+    relaxation, limit_ms = state.relaxation, state.best_ms * FLOAT_SLACK
+    relaxed = relaxation.solve(~relaxation.offloaded & (relaxation.shard_ms <= limit_ms))
+    return relaxed is not None and relaxed.bound_ms <= limit_ms and not state.engine.out_of_time()
+
+
+def _search_without_offloading(first: State, menus: Sequence[Menu], cluster: Cluster) -> State:
+    """A fresh search, among the other kernels that the first one had."""
+    resident_menus = []
+    for menu, before in zip(menus, first.space.menus, strict=True):
+        kernels = {candidate.kernel for candidate in before.candidates if not candidate.offloaded}
+        candidates = [candidate for candidate in menu.candidates if candidate.kernel in kernels]
+        resident_menus.append(replace(menu, candidates=candidates))
+    state = State(Space(resident_menus, cluster, first.space.in_order), first.engine, reports=False)
+    with suppress(GaveUpError, TimeLimitError):
+        _search(state, patient=False)
+    return state
 
 
 def _cycle_until_finished(state: State, seeds: Seeds) -> None:

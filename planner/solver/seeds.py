@@ -16,8 +16,7 @@ _MEMORY_SHARES = ((1.0, 1.0), (0.97, 1.0), (1.0, 0.3), (0.9, 1.0), (1.0, 0.05))
 # The share of the bound that one shard may take.
 _SHARD_SHARES = (1.0, 0.65, 0.5, 0.33, 0.25, 0.15, 0.08)
 _MEMORY_WEIGHTS = (0.3, 0.0, 30.0)
-_WORK_PER_RELAXATION = 2e-4
-_WORK_PER_CANDIDATE = 1e-7
+_WORK_PER_PASS, _WORK_PER_CELL, _LEAST_PASSES = 4e-6, 2e-9, 30
 
 
 class Seeds:
@@ -38,10 +37,12 @@ class Seeds:
         for (memory_share, device_share), shard_share, usable in product(
             _MEMORY_SHARES, _SHARD_SHARES, (self._safe, relaxation.offered)
         ):
+            if state.engine.out_of_time():
+                return
             usable = usable & state.open_candidates()
             usable = _up_to(self._room * device_share, relaxation.shard_device, usable)
             usable = _up_to(state.bound_ms * shard_share, relaxation.shard_ms, usable)
-            relaxed = relaxation.solve(usable, memory_share)
+            relaxed = self._solve(usable, memory_share)
             if relaxed is None or relaxed.bound_ms > state.best_ms:
                 continue
             if self._relaxed.setdefault(relaxed.picks.tobytes(), relaxed) is relaxed:
@@ -89,8 +90,16 @@ class Seeds:
         state, relaxation, random = self._state, self._relaxation, self._state.random
         usable = _up_to(self._room * random.uniform(0.2, 1.5), relaxation.shard_device, usable)
         usable = _up_to(state.best_ms * random.uniform(0.2, 1.2), relaxation.shard_ms, usable)
-        state.engine.work += _WORK_PER_RELAXATION + _WORK_PER_CANDIDATE * usable.size
-        return relaxation.solve(usable, 1 - 0.1 * random.random() ** 2)
+        return self._solve(usable, 1 - 0.1 * random.random() ** 2)
+
+    def _solve(self, usable: Bools, memory_share: float) -> Relaxed | None:
+        relaxation, before = self._relaxation, self._relaxation.cells_read
+        relaxed = relaxation.solve(usable, memory_share)
+        passes = (relaxation.cells_read - before) / usable.size
+        self._state.engine.work += (_LEAST_PASSES + passes) * (
+            _WORK_PER_PASS + _WORK_PER_CELL * usable.size
+        )
+        return relaxed
 
     def _rounded(self, mix: Floats) -> list[int]:
         space, random = self._state.space, self._state.random

@@ -1,7 +1,7 @@
 """What all steps of one search share: the best plan, the bound, and the budget."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from random import Random
 
 import numpy as np
@@ -24,14 +24,15 @@ LEAST_GAP = 1e-6
 
 
 class State:
-    def __init__(self, space: Space, engine: Engine) -> None:
-        self.space, self.engine = space, engine
+    def __init__(self, space: Space, engine: Engine, reports: bool = True) -> None:
+        self.space, self.engine, self._reports = space, engine, reports
         tables = len(space.menu_of)
         self.everything = Scope(range(tables), range(space.world), range(space.hosts), True)
         self.relaxation = Relaxation(space)
         self.promising = self.relaxation.offered
         # Whether seeds and parts may move tables to host memory. Bounds always count on it.
         self.may_offload = True
+        self.has_offloaded = False
         self.random = Random(engine.options.seed)
         self.best, self.best_ms = Layout(space), math.inf
         self.bound_ms = 0.0
@@ -51,7 +52,7 @@ class State:
     def offer(self, layout: Layout | None) -> None:
         if layout is not None and layout.step_ms < self.best_ms:
             self.best, self.best_ms = layout, layout.step_ms
-            self.engine.report(self.best_ms, self.bound_ms)
+            self._changed(layout.choices.values())
 
     def replace(self, new: Mapping[int, Choice], old: Mapping[int, Choice]) -> bool:
         """Puts tables taken out of the best plan back: as `new`, unless that is slower."""
@@ -59,7 +60,7 @@ class State:
             self.best.add(table, choice)
         if self.best.step_ms <= self.best_ms * FLOAT_SLACK:
             self.best_ms = min(self.best_ms, self.best.step_ms)
-            self.engine.report(self.best_ms, self.bound_ms)
+            self._changed(new.values())
             return True
         for table, choice in old.items():
             self.best.remove(table)
@@ -68,7 +69,7 @@ class State:
 
     def raise_bound(self, bound_ms: float) -> None:
         self.bound_ms = max(self.bound_ms, bound_ms)
-        self.engine.report(self.best_ms, self.bound_ms)
+        self._changed(())
 
     def settled(self) -> bool:
         """Whether the plan is proven close enough, or time has run out."""
@@ -98,3 +99,8 @@ class State:
         # A piece with an empty shard is tied to all others on its ranks.
         ties = variables[relaxation.needy[self.promising]].sum() * len(variables)
         return int(variables.sum() + ties / _TIES_PER_VARIABLE)
+
+    def _changed(self, new: Iterable[Choice]) -> None:
+        self.has_offloaded = self.has_offloaded or any(c.candidate.offloaded for c in new)
+        if self._reports:
+            self.engine.report(self.best_ms, self.bound_ms)

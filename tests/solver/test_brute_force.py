@@ -40,8 +40,6 @@ def every_placement(entry, cluster):
         span = cluster.span(kind)
         if (kind == "data_parallel") != (kernel == "dense"):
             continue
-        if table.sequence and kernel == "dense" and len(rule.sharding_types) > 1:
-            continue  # Offered only to a table that has no other way.
         most = (
             max(1, table.embedding_dim // rule.min_partition) if kind in COLUMN_SPLIT_TYPES else 1
         )
@@ -77,16 +75,27 @@ def cheapest(problem, options):
     """Plans that also run on a CPU come first, as docs/solver.md says."""
     traits = traits_of(problem)
     plans = sorted(product(*options), key=lambda p: usage_of(p, traits, problem.cluster).step_ms)
-    for device in ("cpu", "cuda"):
+
+    def preferred(placements):
+        return all(
+            "dense kernel pools" in f for f in faults_of(problem, placements, "cpu")
+        ) and not any(
+            e.table.sequence
+            and p.compute_kernel == "dense"
+            and len({o.compute_kernel for o in own}) > 1
+            for e, p, own in zip(problem.entries, placements, options, strict=True)
+        )
+
+    for valid in (preferred, lambda placements: not faults_of(problem, placements)):
         for placements in plans:
-            if not faults_of(problem, placements, device):
+            if valid(placements):
                 return usage_of(placements, traits, problem.cluster).step_ms
     return None
 
 
 def bounds_short_of_the_whole_model(problem, known_ms):
     """Each on its own, since the search would prove so small a problem without them."""
-    menus = menus_of(problem, traits_of(problem), last_resort=False)
+    menus = menus_of(problem, traits_of(problem), last_resort=True)
     engine = Engine(SolveOptions(), lambda cost_ms, bound_ms: None)
     state = State(Space(menus, problem.cluster, in_order=False), engine)
     inputs = (state.space, state.relaxation, state.relaxation.promising(known_ms), known_ms)

@@ -8,7 +8,7 @@ from random import Random
 import pytest
 
 from benchmarks.jobs import generated_job, our_plan
-from planner import InputError, SolveOptions, Table, TimeLimitError
+from planner import InfeasibleError, InputError, SolveOptions, Table, TimeLimitError
 from planner.solver import engine
 from support.jobs import GIB, choices, gpu, quick_plan, sized
 
@@ -117,3 +117,41 @@ def test_many_ranks_with_uneven_row_blocks_are_planned_to_the_byte():
 def test_a_job_past_the_limits_is_refused(tables, world):
     with pytest.raises(InputError, match="at most 50,000 tables"):
         quick_plan([Table(f"t{i}", 100, 8) for i in range(tables)], world_size=world)
+
+
+def test_the_bound_prices_device_and_host_memory_together():
+    job = generated_job(7, tables=60, world=4, fill=1.5)
+    job = replace(job, sharding_types=("table_wise", "column_wise"))
+    needed = job.device_gib * 0.85
+    plans = [
+        our_plan(replace(job, host_gib_per_rank=needed * spare), SolveOptions(effort=0.2))
+        for spare in (3, 0.8, 0.7)
+    ]
+    bounds = [result.lower_bound_ms for result in plans]
+    assert bounds[0] < bounds[1] < bounds[2]
+    assert max(result.gap for result in plans) < 0.5
+
+
+def test_offloading_is_never_slower_than_a_rule_against_it():
+    job = generated_job(120, fill=0.975)
+    options = SolveOptions(effort=0.05)
+    resident = our_plan(replace(job, kernels=("fused", "dense")), options)
+    assert our_plan(job, options).step_ms <= resident.step_ms
+
+
+def test_too_many_shards_to_share_the_devices_is_infeasible_without_a_search():
+    tables = [sized(f"t{i}", 2.7 + i / 600) for i in range(121)]
+    with pytest.raises(InfeasibleError, match="cannot be arranged"):
+        quick_plan(tables, gpu(16), 24, constraints={"*": "table_wise:fused"})
+
+
+def test_a_sequence_table_is_replicated_when_its_other_choices_cannot_run():
+    table = Table("t", 3, 16, sequence=True)
+    result = quick_plan([table], world_size=8, constraints={"t": "row_wise|data_parallel"})
+    assert choices(result) == {"t": "data_parallel:dense"}
+
+
+def test_a_parameter_that_would_fake_a_proof_is_refused():
+    options = SolveOptions(solver={"fix_variables_to_their_hinted_value": True})
+    with pytest.raises(InputError, match="proofs false"):
+        quick_plan([Table("t", 100, 8)], options=options)
