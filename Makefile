@@ -26,7 +26,7 @@ lint: install
 test-next: .venv-next/installed
 	.venv-next/bin/pytest tests/runtime tests/cost
 
-# About half an hour, nearly all of it in torchrec's planner. Keep the machine otherwise idle.
+# About 40 minutes, nearly all of it in torchrec's planner. Keep the machine otherwise idle.
 bench: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.compare
 
