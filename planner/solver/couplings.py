@@ -91,7 +91,7 @@ def cache_padding_by_rank(
     caches: dict[tuple[Hashable, int], dict[int, list[LinearExpr | int]]] = defaultdict(
         lambda: defaultdict(list)
     )
-    for candidate, start, count, _ in variables.pieces:
+    for candidate, start, count in variables.pieces:
         if candidate.cache_column:
             for rank, size in enumerate(candidate.cache_column.by_rank().tolist(), start):
                 if size:

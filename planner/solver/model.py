@@ -95,7 +95,7 @@ class Model:
         speeds = space.speed_of_rank.tolist()
         world_wide = []
         for piece in self.variables.pieces:
-            candidate, start, count, _ = piece
+            candidate, start, count = piece
             if candidate.host.full:
                 for index, size in enumerate(host_bytes(candidate, space).tolist()):
                     host[start // space.local + index].add(count, size)
@@ -140,7 +140,7 @@ class Model:
 
         # Bytes change from one rank to the next only where a table's row blocks run out.
         changes: dict[int, _Sum] = defaultdict(_Sum)
-        for candidate, _, count, _ in pieces:
+        for candidate, _, count in pieces:
             blocks = candidate.device
             changes[0].add(count, blocks.full)
             changes[blocks.full_count].add(count, blocks.partial - blocks.full)

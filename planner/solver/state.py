@@ -54,18 +54,17 @@ class State:
             self.best, self.best_ms = layout, layout.step_ms
             self._changed(layout.choices.values())
 
-    def replace(self, new: Mapping[int, Choice], old: Mapping[int, Choice]) -> bool:
+    def replace(self, new: Mapping[int, Choice], old: Mapping[int, Choice]) -> None:
         """Puts tables taken out of the best plan back: as `new`, unless that is slower."""
         for table, choice in new.items():
             self.best.add(table, choice)
         if self.best.step_ms <= self.best_ms * FLOAT_SLACK:
             self.best_ms = min(self.best_ms, self.best.step_ms)
             self._changed(new.values())
-            return True
+            return
         for table, choice in old.items():
             self.best.remove(table)
             self.best.add(table, choice)
-        return False
 
     def raise_bound(self, bound_ms: float) -> None:
         self.bound_ms = max(self.bound_ms, bound_ms)

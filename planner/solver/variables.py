@@ -31,7 +31,6 @@ class Piece(NamedTuple):
     candidate: Candidate
     start: int
     number: cp_model.IntVar
-    most: int
 
 
 class Use(NamedTuple):
@@ -102,12 +101,11 @@ class Variables:
             ]
             count = self._new(most_tables, len(hinted))
             if len(sites) == 1 and candidate.pieces == 1:
-                yield Use(candidate, count, [Piece(candidate, min(sites), count, most_tables)])
+                yield Use(candidate, count, [Piece(candidate, min(sites), count)])
                 continue
             at = Counter(start for starts in hinted for start in starts)
             pieces = [
-                Piece(candidate, start, self._new(most, at[start]), most)
-                for start, most in sites.items()
+                Piece(candidate, start, self._new(most, at[start])) for start, most in sites.items()
             ]
             placed = cp_model.LinearExpr.sum([piece.number for piece in pieces])
             self._model.add(placed == count * candidate.pieces)
