@@ -32,6 +32,7 @@ class Inventory:
     entries: list[Entry]
     pooled_sharder: Sharder = field(default_factory=Sharder)
     sequence_sharder: Sharder = field(default_factory=Sharder)
+    module_sharders: dict[str, Sharder] = field(default_factory=dict)
     from_model: bool = False
     dense_bytes: int = 0
     notes: list[str] = field(default_factory=list)
@@ -101,6 +102,7 @@ def problem_of(
             cluster=cluster,
             pooled_sharder=inventory.pooled_sharder,
             sequence_sharder=inventory.sequence_sharder,
+            module_sharders=inventory.module_sharders,
             from_model=inventory.from_model,
             entries=tuple(
                 entry.model_copy(update={"rule": rule, "optimizer": optimizer or entry.optimizer})

@@ -18,6 +18,7 @@ from constraints.vocabulary import (
 )
 from hardware_profiles.profile import Size, Speed
 from planner.table import Table
+from planner.wrapper import Wrapper
 
 MOST_RANKS = 16384
 
@@ -113,6 +114,7 @@ class Entry(Frozen):
     optimizer: Optimizer | None = None
     # The arguments of an optimizer that was applied to this table in the backward pass.
     backward_params: FusedParams = Field(default_factory=dict)
+    wrapper: Wrapper | None = None
 
     @property
     def label(self) -> str:
@@ -124,12 +126,15 @@ class Problem(Frozen):
     cluster: Cluster
     pooled_sharder: Sharder = Sharder()
     sequence_sharder: Sharder = Sharder()
+    # By module path, for the tables of modules that have a sharder of their own.
+    module_sharders: dict[str, Sharder] = Field(default_factory=dict)
     # True when the tables came from a model, so that an empty module path means its root.
     from_model: bool = False
     entries: tuple[Entry, ...] = Field(min_length=1)
 
     def sharder_of(self, table: Table) -> Sharder:
-        return self.sequence_sharder if table.sequence else self.pooled_sharder
+        by_kind = self.sequence_sharder if table.sequence else self.pooled_sharder
+        return self.module_sharders.get(table.module, by_kind)
 
 
 def one_if_equal(items: Sequence[_Item]) -> tuple[_Item, ...]:

@@ -44,6 +44,9 @@ def faults_of(
         placed = _Placed(entry, table, placement, Shard(*first.tolist()))
         collections[table.collection].append(placed)
         broken = {**_rule_checks(problem, placed), **_kernel_checks(placed, on_cpu)}
+        if entry.wrapper:
+            objection = entry.wrapper.objection(placement.sharding_type, placement.compute_kernel)
+            broken[str(objection)] = objection is not None
         choice = f"{placement.sharding_type}:{placement.compute_kernel}"
         faults += [f"{entry.label!r} ({choice}): {why}." for why, fails in broken.items() if fails]
     for tables in collections.values():

@@ -9,6 +9,7 @@ from constraints import vocabulary as words
 from constraints.vocabulary import Kernel, ShardingType
 from planner.problem import Cluster, Sharder
 from planner.traits import Traits
+from planner.wrapper import Wrapper
 
 _USUAL_NARROWEST = 32
 _FUSED_WIDTH_STEP = 4
@@ -31,6 +32,7 @@ class Request:
     sharding_types: tuple[ShardingType, ...] | None
     compute_kernels: tuple[Kernel, ...] | None
     min_partition: int | None
+    wrapper: Wrapper | None
     # Facts about the table's collection.
     beside_mean: bool
     awkward_feature: str | None
@@ -46,7 +48,8 @@ def options_of(
     options, reasons = [], []
     for kind, kernel in _asked_for(request):
         reason = (
-            _sharder_objection(request, sharder, kind, kernel)
+            (request.wrapper and request.wrapper.objection(kind, kernel))
+            or _sharder_objection(request, sharder, kind, kernel)
             or _type_objection(request, cluster, kind)
             or _kernel_objection(request.traits, cluster, kind, kernel)
         )

@@ -68,6 +68,7 @@ def _requests(problem: Problem, traits: Sequence[Traits]) -> list[Request]:
                 sharding_types=rule.sharding_types,
                 compute_kernels=rule.compute_kernels,
                 min_partition=rule.min_partition,
+                wrapper=problem.entries[index].wrapper,
                 beside_mean=beside_mean,
                 awkward_feature=awkward_feature,
                 mixed_output_dtypes=mixed_output_dtypes,
