@@ -12,14 +12,15 @@ from torchrec.distributed.comm import get_local_size, get_topology_domain_multip
 from torchrec.distributed.types import ShardingEnv
 
 from constraints.errors import InputError, bulleted
-from constraints.vocabulary import HOST_WIDE_TYPES
+from constraints.vocabulary import HOST_WIDE_TYPES, Device
 from planner.problem import for_each
 from planner.result import Result
 from planner.runtime.binding import bind
 from planner.runtime.collective import group_or_world, on_every_rank
+from planner.runtime.devices import device_type
 from planner.runtime.model import find_collections, repeated_children
 from planner.runtime.sharders import sharders_for
-from planner.runtime.sharding_plan import build, device_type
+from planner.runtime.sharding_plan import build
 from planner.verify import faults_of
 
 
@@ -38,11 +39,12 @@ def shard_model(
         where = _device(result, device, group)
         _check_ranks(result, group, where)
         used = sharders_for(result.problem, sharders)
-        bound = bind(result, model, used, device_type(where))
+        kind: Device = "cpu" if where.type == "cpu" else "cuda"
+        bound = bind(result, model, used, kind)
         if where.type == "cuda":
             capacity = torch.cuda.get_device_properties(where).total_memory
             check_capacity(bound, dist.get_rank(group), capacity)
-        return build(bound, device_type(where)), used, where
+        return build(bound, kind), used, where
 
     plan, used, where = on_every_rank(group, fingerprint, prepare)
     collections = find_collections(model, used)
@@ -88,8 +90,7 @@ def check_capacity(result: Result, rank: int, capacity: int) -> None:
 def _device(result: Result, given: Any, group: Any) -> torch.device:
     cluster = result.problem.cluster
     on_gpu = torch.cuda.is_available() and "nccl" in dist.get_backend(group)
-    kind = device_type(given or (cluster.device if on_gpu else "cpu"))
-    if kind == "cpu":
+    if device_type(given, cluster.device, group, on_gpu) == "cpu":
         return torch.device("cpu")
     if cluster.device == "cpu" or not torch.cuda.is_available():
         lack = "The plan was made for CPUs" if cluster.device == "cpu" else "There is no GPU here"

@@ -36,6 +36,8 @@ def by_kind(sharders: Sequence[Any]) -> dict[bool, Any]:
 
 def read_sharder(sharder: Any, sequence: bool, device: Device) -> Sharder:
     stock = _STOCK[sequence]
+    # The stock sharder knows no other accelerator by name.
+    device = "cpu" if device == "cpu" else "cuda"
     types = set(sharder.sharding_types(device))
     # The stock sharder offers no row shards on a CPU, although they run there.
     unchanged = getattr(sharder.sharding_types, "__func__", None) is stock.sharding_types

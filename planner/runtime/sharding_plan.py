@@ -4,7 +4,6 @@ import warnings
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torchrec import DataType
 from torchrec.distributed import types as torchrec_types
@@ -15,6 +14,7 @@ from constraints.vocabulary import Device
 from planner.problem import Cluster, Entry
 from planner.result import Placement, Result, shards_of
 from planner.runtime.binding import bind
+from planner.runtime.devices import device_type
 from planner.runtime.sharders import sharders_for
 from planner.traits import Traits, traits_of
 from planner.verify import faults_of
@@ -23,8 +23,7 @@ from planner.verify import faults_of
 def export(result: Result, model: nn.Module | None, sharders: Any, device: Any) -> Any:
     """`Plan.to_torchrec`: checks what can be checked, then builds the plan."""
     problem = result.problem
-    runs_here = dist.is_initialized() and not torch.cuda.is_available()
-    kind = device_type(device or ("cpu" if runs_here else problem.cluster.device))
+    kind = device_type(device, problem.cluster.device, None, torch.cuda.is_available())
     if model is not None:
         return build(bind(result, model, sharders_for(problem, sharders), kind), kind)
     if faults := faults_of(problem, result.placements, kind):
@@ -36,13 +35,6 @@ def export(result: Result, model: nn.Module | None, sharders: Any, device: Any) 
             stacklevel=3,
         )
     return build(result, kind)
-
-
-def device_type(device: Any) -> Device:
-    kind = str(device).partition(":")[0]
-    if kind not in ("cuda", "cpu"):
-        raise InputError(f"device must be a cuda or cpu device, not {device!r}.")
-    return "cuda" if kind == "cuda" else "cpu"
 
 
 def build(result: Result, device: Device) -> Any:

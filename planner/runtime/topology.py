@@ -12,6 +12,7 @@ from torchrec.distributed.planner.types import BasicCommsBandwidths
 from constraints.errors import InputError
 from planner.assemble import checked_cluster
 from planner.problem import Cluster, Speeds, one_if_equal
+from planner.runtime.devices import STOCK_DEVICES
 
 _MS_PER_SECOND = 1000
 
@@ -20,6 +21,11 @@ def read_topology(topology: Any, reserved: Any = None) -> Cluster:
     """`reserved` is the topology that a `StorageReservation` made of it."""
     if not isinstance(topology, Topology):
         raise InputError(f"topology must be a torchrec Topology, not a {type(topology).__name__}.")
+    if topology.compute_device not in STOCK_DEVICES:
+        raise InputError(
+            f"A Topology with compute_device {topology.compute_device!r} is not supported. "
+            "Describe the device in a profile, and pass that to plan()."
+        )
     if topology.intra_group_size != topology.local_world_size:
         raise InputError("A Topology with a pod_size above 1 is not supported. Leave it out.")
     if type(topology.comms_bandwidths) is not BasicCommsBandwidths:

@@ -210,7 +210,7 @@ def test_the_default_reserve_is_torchrecs_in_both_entry_points():
     ("topology", "named"),
     [
         (Topology(4, "cuda", local_world_size=2, pod_size=2), "pod_size"),
-        (Topology(2, "mtia"), "mtia"),
+        (Topology(2, "mtia"), "'mtia'.*in a profile"),
         (Topology(6, "cuda", local_world_size=4), "multiple of local_world_size"),
     ],
 )

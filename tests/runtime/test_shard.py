@@ -98,6 +98,25 @@ def test_a_plan_made_without_torch_finds_its_tables_in_the_model():
         assert list(result.to_torchrec().plan) == [""]
 
 
+def try_a_foreign_plan(result):
+    assert_trains_like_unsharded(result, TABLES)
+    shards = result.to_torchrec(Model(TABLES)).plan["ebc"]["a"].sharding_spec.shards
+    return str(shards[1].placement), error_of(lambda: result.shard(Model(TABLES), device="xpu:0"))
+
+
+def test_a_plan_for_another_accelerator_runs_on_the_cpu_alone():
+    made = quick_plan(TABLES, constraints=RULES)._result
+    cluster = made.problem.cluster.model_copy(update={"device": "xpu"})
+    problem = made.problem.model_copy(update={"cluster": cluster})
+    result = Plan(made.model_copy(update={"problem": problem}))
+    placement, error = same_on_every_rank(try_a_foreign_plan, result)
+    assert placement == "rank:1/cpu"
+    assert "rejects the device 'xpu'" in error[1]
+    with pytest.raises(InputError, match="to_parameter_constraints"):
+        result.to_torchrec(Model(TABLES))
+    assert list(result.to_torchrec(Model(TABLES), device="cpu").plan) == ["ebc"]
+
+
 def fused_settings(text):
     sharded = Plan.from_json(text).shard(collection_of(TABLES))
     kernel = sharded.module._lookups[0]._emb_modules[0].emb_module
