@@ -1,35 +1,3 @@
-"""Reads a text file in the encodings that editors and spreadsheets save."""
+"""The reader of text files lives in `constraints`, where profiles can reach it too."""
 
-import codecs
-import os
-
-from constraints.errors import InputError
-
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-
-
-def read_text(path: str | os.PathLike[str], most_mib: int, fallback: str | None = None) -> str:
-    """`fallback` is the encoding to assume for a file that is not Unicode."""
-    name = os.fspath(path)
-    try:
-        with open(path, "rb") as file:
-            content = file.read(most_mib * 2**20 + 1)
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(f"Cannot read {name!r:.200}: {cause}. Check the path.") from None
-    if len(content) > most_mib * 2**20:
-        raise InputError(f"{name}: over the limit of {most_mib} MiB. Check the path.")
-    marked = next((code for mark, code in _MARKS.items() if content.startswith(mark)), None)
-    for encoding in filter(None, (marked,) if marked else ("utf-8-sig", fallback)):
-        try:
-            text = content.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text
-    raise InputError(f"{name}: not a text file in a known encoding. Save it as UTF-8 text.")
+from constraints.text_file import read_text as read_text
