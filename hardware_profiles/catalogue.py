@@ -1,17 +1,26 @@
-"""Finds a profile by name or path, and reads it."""
+"""Finds a profile by name or path, and reads it on top of those that it extends."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
-from ruamel.yaml.events import AliasEvent
+from pydantic import BaseModel
 
+from constraints.document import read_document
 from constraints.errors import InputError, suggestion
+from constraints.faults import Faults
+from constraints.node import Node
+from hardware_profiles.detect import this_machine
 from hardware_profiles.profile import Profile
 
+AUTO = "auto"
+
 _DATA = Path(__file__).parent / "data"
-_MOST_FILE_BYTES = 64 * 1024
+_MOST_MIB = 1 / 16
+_MOST_EXTENDED = 16
+_NOTES = ("sources", "assumptions")
+_TEXT_FIELDS = ("name", "device", *_NOTES)
 
 
 def profile_names() -> list[str]:
@@ -19,38 +28,130 @@ def profile_names() -> list[str]:
 
 
 def load_profile(name_or_path: str | os.PathLike[str]) -> Profile:
-    """A built-in profile such as `"a100-80gb"`, or the one in a YAML file."""
+    """A built-in profile such as `"a100-80gb"`, that of a file, or `"auto"` for this machine."""
     if not isinstance(name_or_path, str | os.PathLike):
         raise InputError(
             f"A {type(name_or_path).__name__} is not hardware. Give a profile's name or file, "
             "a Profile, or a torchrec Topology."
         )
-    given = os.fspath(name_or_path)
+    return find_profile(os.fspath(name_or_path), Path(), [])
+
+
+def find_profile(given: str, folder: Path, files: list[Path]) -> Profile:
+    """A path starts from `folder`. Adds to `files` each one that it reads."""
+    path = _file_of(given, folder)
+    if path is None:
+        fields = _detected()
+        if "memory_bandwidth" not in fields:
+            raise InputError(
+                f"Hardware 'auto': no built-in profile has the speeds of {fields['name']!r}. "
+                "Write a profile with 'extends: auto', memory_bandwidth, intra_host_bandwidth "
+                "and inter_host_bandwidth."
+            )
+        return Profile(**fields)
+    faults = Faults(str(path))
+    files.append(path)
+    profile = profile_of(read_document(path, faults, _MOST_MIB), path.stem, faults, files)
+    if faults or profile is None:
+        raise faults.error()
+    return profile
+
+
+def profile_of(node: Node, name: str, faults: Faults, files: list[Path]) -> Profile | None:
+    """From a mapping of a document, with `name` as its default. None if it has faults."""
+    before = len(faults)
+    layers, fields = _chain(node, faults, files)
+    placed: dict[str, Node] = {}
+    for layer in reversed(layers):
+        placed = _merged_nodes(placed, layer.mapping)
+        fields = _merged(fields, layer.data(_TEXT_FIELDS))
+    fields.pop("extends", None)
+    fields["name"] = node.mapping["name"].data(as_written=True) if "name" in node.mapping else name
+    if len(faults) > before and (not layers or "extends" in layers[-1].mapping):
+        # The base is lost, so that only what is written can be judged.
+        stand_in = load_profile("cpu" if fields.get("device") == "cpu" else "h100")
+        fields = _merged(dict(stand_in), fields)
+    profile = faults.build(Profile, replace(node, value=placed), fields)
+    return profile if len(faults) == before else None
+
+
+def _chain(node: Node, faults: Faults, files: list[Path]) -> tuple[list[Node], dict[str, Any]]:
+    """The mapping and those that it extends, and this machine's fields if the last asks."""
+    layers: list[Node] = []
+    while isinstance(node.value, dict):
+        layers.append(node)
+        extends = node.value.get("extends")
+        if extends is None:
+            return layers, {}
+        try:
+            if extends.text is None:
+                raise InputError("give one built-in profile's name, or one file's path.")
+            path = _file_of(extends.text, Path(node.source).parent)
+            if path is None:
+                return layers, _detected()
+            _refuse_cycle([*(layer.source for layer in layers), str(path)])
+            files.append(path)
+            node = read_document(path, faults, _MOST_MIB)
+        except InputError as error:
+            faults.add(extends, str(error), "extends")
+            return layers, {}
+    faults.add(node, "expected fields such as 'device_memory: 80GiB', one on each line.")
+    return layers, {}
+
+
+def _refuse_cycle(chain: list[str]) -> None:
+    if os.path.realpath(chain[-1]) in map(os.path.realpath, chain[:-1]):
+        raise InputError(f"a cycle, {' -> '.join(chain)}. End it at a built-in profile.")
+    if len(chain) > _MOST_EXTENDED + 1:
+        raise InputError(f"a chain of over {_MOST_EXTENDED} profiles. Merge some.")
+
+
+def _file_of(given: str, folder: Path) -> Path | None:
+    """None for this machine."""
     if given.lower() in profile_names():
-        return _read(_DATA / f"{given.lower()}.yaml")
-    if os.path.isfile(given):
-        return _read(Path(given))
+        return _DATA / f"{given.lower()}.yaml"
+    path = path_from(folder, given)
+    if os.path.isfile(path):
+        return path
+    if given.lower() == AUTO:
+        return None
     raise InputError(
-        f"Hardware {given!r} is neither a built-in profile nor a file. "
-        f"{suggestion(given, profile_names())}"
+        f"Hardware {given!r:.200} is neither a built-in profile nor a file"
+        f"{'' if folder == Path() else f' in {folder}'}. "
+        f"{suggestion(given[:200], [*profile_names(), AUTO])}"
     )
 
 
-def _read(path: Path) -> Profile:
-    try:
-        if path.stat().st_size > _MOST_FILE_BYTES:
-            raise InputError("over 64 KiB, too large for a profile. Check the path.")
-        content = path.read_bytes()
-        # Aliases can expand without bound, and a flat profile has no use for them.
-        if any(isinstance(event, AliasEvent) for event in _yaml().parse(content)):
-            raise InputError("YAML aliases are not allowed in a profile. Write the value out.")
-        fields = _yaml().load(content)
-        if not isinstance(fields, dict):
-            raise InputError("expected fields such as 'device_memory: 80GiB', one on each line.")
-        return Profile(**{"name": path.stem, **{str(key): fields[key] for key in fields}})
-    except (OSError, ValueError, YAMLError, RecursionError) as error:
-        raise InputError(f"{path}: {error}") from None
+def path_from(folder: Path, given: str) -> Path:
+    """A path as a file gives it, perhaps with `~` or with Windows' backslashes."""
+    if os.path.exists(folder / given):
+        return folder / given
+    return folder / os.path.expanduser(given.replace("\\", "/"))
 
 
-def _yaml() -> YAML:
-    return YAML(typ="safe", pure=True)
+def _detected() -> dict[str, Any]:
+    base, fields = this_machine()
+    return _merged(dict(load_profile(base)) if base else {}, fields)
+
+
+def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    fields = dict(base)
+    for key, value in over.items():
+        old = base.get(key)
+        old = dict(old) if isinstance(old, BaseModel) else old
+        if key in _NOTES and isinstance(value, list | str):
+            value = [*(old or ()), *(value if isinstance(value, list) else [value])]
+        elif isinstance(old, dict) and isinstance(value, dict):
+            value = _merged(old, value)
+        fields[key] = value
+    return fields
+
+
+def _merged_nodes(base: dict[str, Node], over: dict[str, Node]) -> dict[str, Node]:
+    """Where each merged field was written."""
+    nested = {
+        key: replace(node, value=_merged_nodes(base[key].mapping, node.mapping))
+        for key, node in over.items()
+        if key in base and node.mapping
+    }
+    return base | over | nested

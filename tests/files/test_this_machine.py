@@ -1,0 +1,111 @@
+"""`"auto"`, with stand-ins for the vendors' tools and for the kernel's files."""
+
+import json
+import os
+
+import pytest
+
+from hardware_profiles import detect
+from planner import InputError, load_profile
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="the stand-ins are shell scripts")
+GIB = 2**30
+
+
+def smi(*gpus):
+    return "\n".join(f"GPU-{index}abc, {gpu}" for index, gpu in enumerate(gpus))
+
+
+@pytest.fixture
+def tool(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(detect, "_ROOT", tmp_path)
+    for vendor in ("CUDA", "HIP", "ROCR"):
+        monkeypatch.delenv(f"{vendor}_VISIBLE_DEVICES", raising=False)
+
+    def install(name, output, code=0):
+        (tmp_path / name).write_text(f"#!/bin/sh\necho '{output}'\nexit {code}\n")
+        (tmp_path / name).chmod(0o755)
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("gpu", "name"),
+    [
+        ("NVIDIA H100 80GB HBM3, 81559", "h100"),
+        ("NVIDIA A100-SXM4-40GB, 40960", "a100-40gb"),
+        ("NVIDIA A100 80GB PCIe, 81920", "a100-80gb"),
+        ("Tesla V100-SXM2-16GB, 16384", "v100-32gb"),
+    ],
+)
+def test_a_known_gpu_has_its_profiles_speeds_and_its_real_memory(tool, gpu, name):
+    tool("nvidia-smi", smi(gpu, gpu))
+    found, known = load_profile("auto"), load_profile(name)
+    assert (found.name, found.memory_bandwidth) == (name, known.memory_bandwidth)
+    assert (found.device_memory, found.devices_per_host) == (int(gpu.split()[-1]) * 2**20, 2)
+    assert "not measured" in found.assumptions[-1]
+
+
+@pytest.mark.parametrize(
+    ("visible", "count"), [("2,1", 2), ("GPU-1a", 1), ("1,9,2", 1), ("", 0), ("-1", 0)]
+)
+def test_only_visible_gpus_count(tool, monkeypatch, visible, count):
+    tool("nvidia-smi", smi("NVIDIA T400, 2048", "NVIDIA L4, 23034", "NVIDIA L4, 23034"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    found = load_profile("auto")
+    assert (found.devices_per_host if found.device == "cuda" else 0) == count
+
+
+def test_an_amd_gpu_is_read(tool, monkeypatch):
+    card = {"Card Series": "AMD Instinct MI300X", "VRAM Total Memory (B)": "206141652992"}
+    tool("nvidia-smi", "No devices were found", 6)
+    tool("rocm-smi", json.dumps({"card0": card, "card1": card, "card2": card, "system": {}}))
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "0,2")
+    found = load_profile("auto")
+    assert (found.name, found.device_memory, found.devices_per_host) == ("mi300x", 206141652992, 2)
+
+
+def test_an_unknown_gpu_needs_only_its_speeds(tool, tmp_path):
+    tool("nvidia-smi", smi("NVIDIA L40S, 46068"))
+    with pytest.raises(InputError, match=r"'NVIDIA L40S'.*extends: auto"):
+        load_profile("auto")
+    speeds = ("memory_bandwidth", "intra_host_bandwidth", "inter_host_bandwidth")
+    (tmp_path / "mine.json").write_text(
+        json.dumps({"extends": "auto"} | dict.fromkeys(speeds, 1e9))
+    )
+    assert load_profile(tmp_path / "mine.json").device_memory == 46068 * 2**20
+
+
+@pytest.mark.parametrize(
+    ("name", "output", "code", "message"),
+    [
+        ("nvidia-smi", "Driver/library version mismatch", 18, "failed with 'Driver"),
+        ("nvidia-smi", "Hello", 0, "printed 'Hello'"),
+        ("nvidia-smi", smi("NVIDIA GB10, [N/A]"), 0, "does not report its memory"),
+        ("nvidia-smi", smi("NVIDIA L4, 23034", "NVIDIA H200, 143771"), 0, "mixes"),
+        ("rocm-smi", "Hello", 0, "printed 'Hello"),
+        ("npu-smi", "", 0, "has npu-smi"),
+    ],
+)
+def test_what_cannot_be_read_is_not_taken_for_a_cpu(tool, name, output, code, message):
+    tool(name, output, code)
+    with pytest.raises(InputError, match=message):
+        load_profile("auto")
+
+
+@pytest.mark.usefixtures("tool")
+@pytest.mark.parametrize(
+    ("groups", "limit"),
+    [("0::/job/step", "job/memory.max"), ("4:memory:/a/b", "memory/memory.limit_in_bytes")],
+)
+def test_a_container_has_only_the_memory_of_its_cgroup(tmp_path, groups, limit):
+    for name, content in {
+        "proc/self/cgroup": groups,
+        "sys/fs/cgroup/job/step/memory.max": "max",
+        f"sys/fs/cgroup/{limit}": f"{GIB + 4096}\n",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    found = load_profile("auto")
+    assert (found.device, found.host_memory) == ("cpu", GIB)
