@@ -9,12 +9,16 @@ from constraints.errors import InputError
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
+    write_bytes(path, text.encode("utf-8"))
+
+
+def write_bytes(path: str | os.PathLike[str], data: bytes) -> None:
     try:
         if os.path.exists(path) and not os.path.isfile(path):
             # A pipe or a device must be written to, never replaced.
-            Path(path).write_text(text, encoding="utf-8")
+            Path(path).write_bytes(data)
         else:
-            _replace(Path(os.path.realpath(path)), text)
+            _replace(Path(os.path.realpath(path)), data)
     except OSError as error:
         raise InputError(
             f"Cannot write {os.fspath(path)!r}: {error.strerror}. "
@@ -22,11 +26,11 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
         ) from None
 
 
-def _replace(target: Path, text: str) -> None:
+def _replace(target: Path, data: bytes) -> None:
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        with draft.open("x", encoding="utf-8", newline="\n") as file:
-            file.write(text)
+        with draft.open("xb") as file:
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         if target.exists():
