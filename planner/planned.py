@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from constraints.errors import InputError, bulleted
@@ -10,7 +10,10 @@ from planner.cautions import cautions_of
 from planner.cost.usage import Usage, usage_of
 from planner.hardware import read_hardware
 from planner.io import atomic, plan_json
-from planner.report.text import describe_plan
+from planner.report.glance import glance_of
+from planner.report.html import as_html
+from planner.report.proof import Proof, proof_of
+from planner.report.text import as_text
 from planner.result import Result
 from planner.traits import traits_of
 from planner.verify import faults_of
@@ -18,8 +21,7 @@ from planner.verify import faults_of
 if TYPE_CHECKING:
     import pandas as pd
 
-# The solver counts time in ticks, so a proof can fall short of the cost by this share.
-_ROUNDING = 1e-5
+    from planner.report.diff import Diff
 
 
 class Plan:
@@ -34,24 +36,28 @@ class Plan:
         problem = self._result.problem
         return usage_of(self._result.placements, traits_of(problem), problem.cluster)
 
+    @cached_property
+    def _proof(self) -> Proof:
+        return proof_of(self._result, self._usage)
+
     @property
     def step_ms(self) -> float:
         """The slowest rank's estimated lookup and communication time in one training step."""
-        return self._usage.step_ms
+        return self._proof.step_ms
 
     @property
     def lower_bound_ms(self) -> float:
         """No plan from the same candidates has a lower `step_ms`."""
-        return min(self._result.lower_bound_ms, self.step_ms)
+        return self._proof.lower_bound_ms
 
     @property
     def gap(self) -> float:
         """The share of `step_ms` that a better plan could save, at most."""
-        return 1 - self.lower_bound_ms / self.step_ms if self.step_ms else 0.0
+        return self._proof.gap
 
     @property
     def status(self) -> Literal["optimal", "feasible"]:
-        return "optimal" if self.gap <= _ROUNDING else "feasible"
+        return self._proof.status
 
     @property
     def warnings(self) -> list[str]:
@@ -79,6 +85,39 @@ class Plan:
         from planner.report.frames import ranks_frame
 
         return ranks_frame(self._result, self._usage)
+
+    def plot(self, kind: Literal["memory", "time", "map"] | None = None, *, ax: Any = None) -> Any:
+        """Draws one plot and returns its matplotlib axes, or all three and an array of theirs."""
+        from planner.report.plots.figure import draw
+
+        return draw(self._result, self._usage, kind, ax)
+
+    def diff(self, other: "Plan") -> "Diff":
+        """What changes from this plan to `other`: tables, moved bytes, time and memory."""
+        from planner.report.diff import Diff, Priced
+
+        if not isinstance(other, Plan):
+            raise InputError(
+                f"diff takes a Plan, not a {type(other).__name__}. "
+                "Load a saved one with Plan.from_json()."
+            )
+        return Diff(Priced(self._result, self._usage), Priced(other._result, other._usage))
+
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One self-contained page with the plots and every table, also written to `path`."""
+        from planner.report.page import page_of
+
+        text = page_of(self._result, self._usage)
+        if path is not None:
+            atomic.write_text(path, text)
+        return text
+
+    def to_spreadsheet(self, path: str | os.PathLike[str], frame: str | None = None) -> None:
+        """Writes the frames to an .xlsx file, or one (`tables` by default) to a .csv file."""
+        from planner.report.spreadsheet import write_spreadsheet
+
+        frames = {name: partial(getattr, self, name) for name in ("tables", "ranks", "shards")}
+        write_spreadsheet(path, frames, frame)
 
     def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
         """The plan and its inputs as JSON text, also written to `path` if there is one."""
@@ -164,6 +203,12 @@ class Plan:
         return Plan, (self._result,)
 
     def __repr__(self) -> str:
-        within = f"proven within {self.gap:.2%} of the best (bound {self.lower_bound_ms:.4g} ms)"
-        proof = "proven optimal" if self.status == "optimal" else within
-        return describe_plan(self._result, self._usage, proof)
+        return as_text(glance_of(self._result, self._usage))
+
+    def _repr_html_(self) -> str:
+        return as_html(glance_of(self._result, self._usage))
+
+    def _summary(self) -> dict[str, Any]:
+        from planner.report.summary import summary_of
+
+        return summary_of(self._result, self._usage)

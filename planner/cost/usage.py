@@ -33,6 +33,9 @@ class Usage:
         """Sums of bytes are exact: they stay below 2**53 in any plan that fits."""
         return np.bincount(self.ranks, values, self.world_size).astype(np.float64)
 
+    def by_table(self, values: Floats | Ints) -> Floats:
+        return np.bincount(self.tables, values).astype(np.float64)
+
     @property
     def step_ms(self) -> float:
         return float(self.by_rank(self.times.total).max())

@@ -1,1 +1,1 @@
-"""Plans as DataFrames and as text."""
+"""Plans as DataFrames, text, HTML, plots and spreadsheets."""

@@ -1,11 +1,13 @@
 """A plan's tables, shards and ranks as DataFrames. Times are estimates."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
 from planner.cost.batch import Floats, Ints
 from planner.cost.usage import Usage
-from planner.problem import for_each
+from planner.report.pools import pools_of
 from planner.result import Result, Shard
 
 
@@ -32,17 +34,33 @@ def ranks_frame(result: Result, usage: Usage) -> pd.DataFrame:
     cluster = result.problem.cluster
     ranks = np.arange(cluster.world_size)
     sums = {name: usage.by_rank(cost).astype(cost.dtype) for name, cost in _costs(usage).items()}
+    hosts = ranks // cluster.local_world_size
+    on_devices, on_hosts = pools_of(result, usage, "device"), pools_of(result, usage, "host")
     return pd.DataFrame(
         {
             "rank": ranks,
-            "host": ranks // cluster.local_world_size,
+            "host": hosts,
             "num_shards": np.bincount(usage.ranks, minlength=cluster.world_size),
             "step_ms": sums.pop("total_ms"),
             **sums,
-            "reserved_device_bytes": for_each(cluster.reserved_device_memory, cluster.world_size),
-            "device_capacity_bytes": for_each(cluster.device_memory, cluster.world_size),
+            "reserved_device_bytes": on_devices.reserved,
+            "device_capacity_bytes": on_devices.capacity,
+            "free_device_bytes": on_devices.free,
+            # The ranks of a host share these.
+            "reserved_host_bytes": on_hosts.reserved[hosts],
+            "host_capacity_bytes": on_hosts.capacity[hosts],
+            "free_host_bytes": on_hosts.free[hosts],
         }
     )
+
+
+def records_of(frame: pd.DataFrame) -> list[dict[str, Any]]:
+    """The rows as plain values that JSON gives back unchanged."""
+    rows = frame.astype(object).where(frame.notna(), None).to_dict("records")
+    return [
+        {str(name): list(one) if isinstance(one, tuple) else one for name, one in row.items()}
+        for row in rows
+    ]
 
 
 def _choices(result: Result) -> pd.DataFrame:
@@ -53,14 +71,23 @@ def _choices(result: Result) -> pd.DataFrame:
 
 
 def _costs(usage: Usage) -> dict[str, Floats | Ints]:
+    times, memory = usage.times, usage.memory
+    allocated = memory.weights + memory.optimizer + memory.cache + memory.buffers
     return {
-        "total_ms": usage.times.total,
-        "lookup_ms": usage.times.lookup,
-        "comms_ms": usage.times.comms,
-        "device_bytes": usage.memory.device,
-        "host_bytes": usage.memory.host,
-        "weight_bytes": usage.memory.weights,
-        "optimizer_bytes": usage.memory.optimizer,
-        "cache_bytes": usage.memory.cache,
-        "buffer_bytes": usage.memory.buffers,
+        "total_ms": times.total,
+        "lookup_ms": times.lookup,
+        "comms_ms": times.comms,
+        "forward_lookup_ms": times.forward_lookup,
+        "backward_lookup_ms": times.backward_lookup,
+        "prefetch_ms": times.prefetch,
+        "forward_comms_ms": times.forward_comms,
+        "backward_comms_ms": times.backward_comms,
+        "device_bytes": memory.device,
+        "host_bytes": memory.host,
+        "weight_bytes": memory.weights,
+        "optimizer_bytes": memory.optimizer,
+        "cache_bytes": memory.cache,
+        "buffer_bytes": memory.buffers,
+        # What torchrec's estimator counts and FBGEMM never allocates, in plans from a Topology.
+        "margin_bytes": memory.device + memory.host - allocated,
     }

@@ -1,0 +1,82 @@
+"""The tables that differ between two plans."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from constraints.vocabulary import DTYPE_BYTES
+from planner.cost.batch import Ints
+from planner.report.overlap import moved_elements
+from planner.result import Result, shard_array
+from planner.table import Table
+
+Kind = Literal["added", "removed", "resized", "resharded", "moved"]
+
+
+class Change(NamedTuple):
+    """`old` and `new` are the table's index in each plan, or None where it is not there."""
+
+    kind: Kind
+    old: int | None
+    new: int | None
+    moved_bytes: int = 0
+
+
+def changes_of(old: Result, new: Result) -> Iterator[Change]:
+    """In the order of `new`, and then the removed tables."""
+    matches = _matches(old, new)
+    for index in range(len(new.placements)):
+        if index not in matches:
+            yield Change("added", None, index)
+        elif change := _change(old, matches[index], new, index):
+            yield change
+    for index in sorted(set(range(len(old.placements))) - set(matches.values())):
+        yield Change("removed", index, None)
+
+
+def _matches(old: Result, new: Result) -> dict[int, int]:
+    """The old index of each new table that has one."""
+    by_path = {(one.module, one.table): index for index, one in enumerate(old.placements)}
+    by_name = {one.table: index for index, one in enumerate(old.placements)}
+    uses = Counter(one.table for one in (*old.placements, *new.placements))
+    matches = {}
+    for index, one in enumerate(new.placements):
+        namesake = by_name.get(one.table) if uses[one.table] == 2 else None
+        if (one.module, one.table) in by_path:
+            matches[index] = by_path[one.module, one.table]
+        # Tables from a file have no module, and are the same tables as those of the model.
+        elif namesake is not None and not (one.module and old.placements[namesake].module):
+            matches[index] = namesake
+    return matches
+
+
+def _change(old: Result, old_index: int, new: Result, new_index: int) -> Change | None:
+    (was, old_shards), (table, shards) = _laid_out(old, old_index), _laid_out(new, new_index)
+    before, after = old.placements[old_index], new.placements[new_index]
+    kind: Kind
+    if _size(was) != _size(table):
+        kind = "resized"
+    elif (
+        before.sharding_type != after.sharding_type
+        or before.compute_kernel != after.compute_kernel
+        or not np.array_equal(old_shards[:, 1:], shards[:, 1:])
+    ):
+        kind = "resharded"
+    elif before.ranks != after.ranks:
+        kind = "moved"
+    else:
+        return None
+    moved_bytes = moved_elements(old_shards, shards) * DTYPE_BYTES[table.dtype]
+    return Change(kind, old_index, new_index, moved_bytes)
+
+
+def _laid_out(result: Result, index: int) -> tuple[Table, Ints]:
+    table, cluster = result.problem.entries[index].table, result.problem.cluster
+    placement = result.placements[index]
+    return table, shard_array(placement, table.num_embeddings, table.embedding_dim, cluster)
+
+
+def _size(table: Table) -> tuple[int, int, str]:
+    return table.num_embeddings, table.embedding_dim, table.dtype

@@ -1,0 +1,114 @@
+"""What changes from one plan to another."""
+
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from planner.cost.usage import Usage
+from planner.report.changes import changes_of
+from planner.report.diff_view import diff_view
+from planner.report.frames import records_of, tables_frame
+from planner.report.html import as_html
+from planner.report.text import as_text
+from planner.report.view import View
+from planner.result import Result
+
+_COMPARED = (
+    "num_embeddings",
+    "embedding_dim",
+    "sharding_type",
+    "compute_kernel",
+    "num_shards",
+    "ranks",
+    "total_ms",
+    "device_bytes",
+    "host_bytes",
+)
+
+
+class Priced(NamedTuple):
+    result: Result
+    usage: Usage
+
+
+class Diff:
+    """From `old.diff(new)`. Times and memory are estimates, and changes are new less old."""
+
+    def __init__(self, old: Priced, new: Priced) -> None:
+        self._old, self._new = old, new
+        self._before, self._after = _figures(old.usage), _figures(new.usage)
+        changes = changes_of(old.result, new.result)
+        self._changes = sorted(changes, key=lambda change: -change.moved_bytes)
+
+    @property
+    def moved_bytes(self) -> int:
+        """The weights that ranks must receive from other ranks, without optimizer state."""
+        return sum(change.moved_bytes for change in self._changes)
+
+    @property
+    def step_change_ms(self) -> float:
+        return self._after["step_ms"] - self._before["step_ms"]
+
+    @property
+    def device_change_bytes(self) -> int:
+        return int(self._after["device_bytes"] - self._before["device_bytes"])
+
+    @property
+    def host_change_bytes(self) -> int:
+        return int(self._after["host_bytes"] - self._before["host_bytes"])
+
+    @property
+    def tables(self) -> pd.DataFrame:
+        """The changed tables, those that move the most bytes first."""
+        old = _rows(self._old, [change.old for change in self._changes])
+        new = _rows(self._new, [change.new for change in self._changes])
+        names = ["module", "table"]
+        sides = {"old": old, "new": new}
+        return (
+            new[names]
+            .fillna(old[names])
+            .assign(
+                change=pd.Series([change.kind for change in self._changes], dtype=str),
+                moved_bytes=pd.Series([c.moved_bytes for c in self._changes], dtype="int64"),
+                **{f"{side}_{name}": sides[side][name] for name in _COMPARED for side in sides},
+            )
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """All of it, ready for JSON."""
+        return {
+            "moved_bytes": self.moved_bytes,
+            "step_change_ms": self.step_change_ms,
+            "device_change_bytes": self.device_change_bytes,
+            "host_change_bytes": self.host_change_bytes,
+            "old": dict(self._before),
+            "new": dict(self._after),
+            "tables": records_of(self.tables),
+        }
+
+    def __repr__(self) -> str:
+        return as_text(self._view())
+
+    def _repr_html_(self) -> str:
+        return as_html(self._view())
+
+    def _view(self) -> View:
+        results = self._old.result, self._new.result
+        return diff_view(*results, self._changes, self._before, self._after)
+
+
+def _figures(usage: Usage) -> dict[str, float]:
+    return {
+        "world_size": usage.world_size,
+        "step_ms": usage.step_ms,
+        "fullest_device_bytes": int(usage.by_rank(usage.memory.device).max()),
+        "device_bytes": int(usage.memory.device.sum()),
+        "host_bytes": int(usage.memory.host.sum()),
+    }
+
+
+def _rows(plan: Priced, indices: list[int | None]) -> pd.DataFrame:
+    """Rows of the plan's tables, with missing values for None."""
+    frame = tables_frame(*plan)
+    frame = frame.astype(dict.fromkeys(frame.select_dtypes("integer"), "Int64"))
+    return frame.reindex([-1 if i is None else i for i in indices]).reset_index(drop=True)

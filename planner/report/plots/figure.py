@@ -1,0 +1,49 @@
+"""Draws one plot or all of them, on the user's axes or on a new figure."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from constraints.errors import InputError, suggestion
+from planner.cost.usage import Usage
+from planner.report.plots.map import MOST_ROWS, plot_map
+from planner.report.plots.memory import plot_memory
+from planner.report.plots.style import FIGURE_WIDTH
+from planner.report.plots.time import plot_time
+from planner.result import Result
+
+PLOTS: dict[str, Callable[[Result, Usage, Axes], Axes]] = {
+    "memory": plot_memory,
+    "time": plot_time,
+    "map": plot_map,
+}
+
+
+def draw(result: Result, usage: Usage, kind: str | None, ax: Any) -> Any:
+    """The axes of one kind of plot, or an array of the axes of all."""
+    if kind is not None and kind not in list(PLOTS):
+        raise InputError(f"plot: there is no plot {kind!r:.60}. {suggestion(str(kind), PLOTS)}")
+    kinds = [kind] if kind else list(PLOTS)
+    axes = np.ravel(_new_axes([height_of(one, result) for one in kinds]) if ax is None else ax)
+    if len(axes) != len(kinds) or not all(isinstance(one, Axes) for one in axes):
+        raise InputError(
+            "plot: ax must be one matplotlib Axes for one plot, as in plot('memory', ax=ax), "
+            f"or {len(PLOTS)} of them for all plots."
+        )
+    for name, one in zip(kinds, axes, strict=True):
+        PLOTS[name](result, usage, one)
+    return axes[0] if kind else axes
+
+
+def height_of(kind: str, result: Result) -> float:
+    """In inches."""
+    return max(2.6, 1 + 0.16 * min(len(result.placements), MOST_ROWS) * (kind == "map"))
+
+
+def _new_axes(heights: list[float]) -> Any:
+    from matplotlib import pyplot
+
+    figure = pyplot.figure(figsize=(FIGURE_WIDTH, sum(heights)), layout="constrained")
+    return figure.subplots(len(heights), height_ratios=heights)

@@ -1,0 +1,35 @@
+"""The estimated time of each rank, against the bound."""
+
+from matplotlib.axes import Axes
+
+from planner.cost.usage import Usage
+from planner.report.limits import slowest_rank
+from planner.report.plots import style
+from planner.report.proof import proof_of
+from planner.report.wording import format_ms
+from planner.result import Result
+
+_LAYERS = {
+    "forward lookup": ("forward_lookup", style.BLUE),
+    "backward lookup": ("backward_lookup", style.SKY),
+    "prefetch": ("prefetch", style.GREEN),
+    "forward communication": ("forward_comms", style.VERMILION),
+    "backward communication": ("backward_comms", style.ORANGE),
+}
+
+
+def plot_time(result: Result, usage: Usage, ax: Axes) -> Axes:
+    style.stack(
+        ax,
+        {name: usage.by_rank(getattr(usage.times, part)) for name, (part, _) in _LAYERS.items()},
+        {name: colour for name, (_, colour) in _LAYERS.items()},
+    )
+    step_ms, bound_ms, _, _ = proof_of(result, usage)
+    if bound_ms:
+        label = f"bound, {format_ms(bound_ms)} ms"
+        ax.axhline(bound_ms, color=style.ink(), linestyle="--", linewidth=1, label=label)
+    label = f"slowest, {format_ms(step_ms)} ms"
+    ax.plot(slowest_rank(usage), step_ms * 1.04, "v", color=style.ink(), label=label, clip_on=False)
+    style.number_columns(ax, usage.world_size, "rank")
+    title = "Step time of each rank" + ("" if bound_ms else " (no bound)")
+    return style.finish(ax, title, "estimated ms", step_ms)

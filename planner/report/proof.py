@@ -1,0 +1,32 @@
+"""What is proven about a plan's cost."""
+
+from typing import Literal, NamedTuple
+
+from planner.cost.usage import Usage
+from planner.report.wording import format_ms
+from planner.result import Result
+
+# The solver counts time in ticks, so a proof can fall short of the cost by this share.
+_ROUNDING = 1e-5
+
+
+class Proof(NamedTuple):
+    step_ms: float
+    lower_bound_ms: float
+    gap: float
+    status: Literal["optimal", "feasible"]
+
+    def in_words(self) -> str:
+        if self.status == "optimal":
+            return "proven optimal"
+        if not self.lower_bound_ms:
+            return "with no bound on the best plan"
+        within = f"{max(self.gap, 1e-4):.2%}"
+        return f"proven within {within} of the best (bound {format_ms(self.lower_bound_ms)} ms)"
+
+
+def proof_of(result: Result, usage: Usage) -> Proof:
+    step_ms = usage.step_ms
+    bound_ms = min(result.lower_bound_ms, step_ms)
+    gap = 1 - bound_ms / step_ms if step_ms else 0.0
+    return Proof(step_ms, bound_ms, gap, "optimal" if gap <= _ROUNDING else "feasible")

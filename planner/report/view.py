@@ -1,0 +1,38 @@
+"""What to show, apart from its form. `text.py` and `html.py` render it, and escape all of it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Meter(NamedTuple):
+    """A cell that is drawn as a bar. A share above 1 is an overflow."""
+
+    share: float
+
+
+class Bullets(NamedTuple):
+    heading: str
+    items: Sequence[str]
+    alarming: bool = False
+
+
+class Listing(NamedTuple):
+    """`aligns` has `<` or `>` for each column. In text, the first column gives way to the rest."""
+
+    heading: str
+    header: Sequence[str]
+    aligns: str
+    rows: Sequence[Sequence[str | Meter]]
+    footnote: str = ""
+
+
+class View(NamedTuple):
+    """Parts without items or rows are left out."""
+
+    title: str
+    # Pairs of a label and its text.
+    facts: Sequence[tuple[str, str]]
+    parts: Sequence[Bullets | Listing] = ()
+
+    def filled_parts(self) -> list[Bullets | Listing]:
+        return [p for p in self.parts if (p.items if isinstance(p, Bullets) else p.rows)]

@@ -1,0 +1,66 @@
+"""Names, counts and times, written the same way in every view."""
+
+import math
+import unicodedata
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate, groupby
+
+from planner.result import Placement
+
+# It turns the character before it into an emoji, which is two columns wide.
+_EMOJI_SELECTOR = "\ufe0f"
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, so that a name cannot steer the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def width_of(text: str) -> int:
+    """The terminal columns that printable text takes."""
+    return len(text) if text.isascii() else sum(map(_char_width, text))
+
+
+def shortened(text: str, width: int) -> str:
+    """Printable, and cut to `width` columns. It keeps the end, where one module's names differ."""
+    text = printable(text)
+    if width_of(text) <= width:
+        return text
+    kept = bisect_right(list(accumulate(map(_char_width, reversed(text)))), width - 3)
+    return "..." + text[len(text) - kept :]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def format_ms(ms: float, largest: float = 0.0) -> str:
+    """Four significant digits and no exponent. In a column, the decimals are `largest`'s."""
+    size = largest or abs(ms)
+    decimals = 3 - math.floor(math.log10(size)) if size else 0
+    return f"{ms:,.{min(6, max(0, decimals))}f}"
+
+
+def choice_of(placement: Placement) -> str:
+    return f"{placement.sharding_type}:{placement.compute_kernel}"
+
+
+def ranges(ranks: Sequence[int], width: float = math.inf) -> str:
+    """Such as `0-3,8`, or else how many ranks they are, if that is wider than `width`."""
+    if len(ranks) > 1 and tuple(ranks) == tuple(range(ranks[0], ranks[0] + len(ranks))):
+        return f"{ranks[0]}-{ranks[-1]}"
+    runs = [
+        [rank for _, rank in run]
+        for _, run in groupby(enumerate(ranks), key=lambda item: item[1] - item[0])
+    ]
+    text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return text if len(text) <= width else counted(len(set(ranks)), "rank")
+
+
+def _char_width(char: str) -> int:
+    if unicodedata.category(char) in ("Mn", "Me"):
+        return int(char == _EMOJI_SELECTOR)
+    return 2 if unicodedata.east_asian_width(char) in "WF" else 1

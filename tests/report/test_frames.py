@@ -1,0 +1,57 @@
+import json
+
+import pytest
+from report.plans import PLANS
+
+every_plan = pytest.mark.parametrize("plan", PLANS.values(), ids=PLANS)
+
+
+@every_plan
+def test_the_frames_agree_with_each_other(plan):
+    tables, shards, ranks = plan.tables, plan.shards, plan.ranks
+    assert ranks.step_ms.max() == plan.step_ms
+    for column in shards.filter(regex="_(ms|bytes)$"):
+        on_ranks = ranks[column.replace("total_ms", "step_ms")]
+        assert [tables[column].sum(), on_ranks.sum()] == pytest.approx([shards[column].sum()] * 2)
+    split = shards[shards.sharding_type != "data_parallel"]
+    covered = (split.rows * split["columns"]).groupby(split.table).sum()
+    sizes = (tables.num_embeddings * tables.embedding_dim).set_axis(tables.table)
+    assert covered.to_dict() == sizes[covered.index].to_dict()
+
+
+@every_plan
+def test_the_parts_sum_to_the_totals(plan):
+    for frame in (plan.tables, plan.shards, plan.ranks.rename(columns={"step_ms": "total_ms"})):
+        for total, parts in {
+            "total_ms": "lookup_ms + comms_ms",
+            "lookup_ms": "forward_lookup_ms + backward_lookup_ms + prefetch_ms",
+            "comms_ms": "forward_comms_ms + backward_comms_ms",
+        }.items():
+            assert list(frame.eval(parts)) == pytest.approx(list(frame[total]))
+        parts = "weight_bytes + optimizer_bytes + cache_bytes + buffer_bytes + margin_bytes"
+        assert list(frame.eval(parts)) == list(frame.device_bytes + frame.host_bytes)
+        assert frame.margin_bytes.any() == (plan is PLANS["margin"])
+
+
+@every_plan
+def test_use_reserve_and_free_memory_sum_to_the_capacity(plan):
+    ranks = plan.ranks
+    on_device = ranks.device_bytes + ranks.reserved_device_bytes + ranks.free_device_bytes
+    assert list(on_device) == list(ranks.device_capacity_bytes)
+    used = ranks.groupby("host").host_bytes.transform("sum")
+    on_host = used + ranks.reserved_host_bytes + ranks.free_host_bytes
+    assert list(on_host) == list(ranks.host_capacity_bytes)
+
+
+def test_prefetch_the_cpu_reserve_and_overflow_have_their_columns():
+    assert list(PLANS["offloaded"].tables.query("prefetch_ms > 0").table) == ["cached"]
+    assert list(PLANS["cpu"].ranks.reserved_host_bytes) == pytest.approx([0.15 * 2**37] * 4)
+    assert list(PLANS["overflowing"].ranks.query("free_device_bytes < 0")["rank"]) == [1]
+
+
+@every_plan
+def test_the_summary_survives_json(plan):
+    summary = plan._summary()
+    assert json.loads(json.dumps(summary, allow_nan=False)) == summary
+    assert summary["ranks"][summary["slowest_rank"]]["step_ms"] == summary["step_ms"]
+    assert summary["fits"] == (plan is not PLANS["overflowing"])
