@@ -19,7 +19,7 @@ FIGURE_WIDTH = 10
 # Text properties under which `$` and `_` are plain characters.
 LITERAL: Final[dict[str, Any]] = {"parse_math": False, "usetex": False}
 _MOST_BARS = 64
-_MOST_TICKS = 16
+_MOST_TICK_DIGITS = 32
 
 
 def label_of(name: str, width: int = 28) -> str:
@@ -61,7 +61,7 @@ def number_columns(ax: Axes, count: int, noun: str) -> None:
     ax.set_xlim(-0.5, count - 0.5)
     ax.set_xlabel(noun)
     # Powers of two fall on the first ranks of hosts.
-    step = 1 << max(0, (count - 1) // _MOST_TICKS).bit_length()
+    step = 1 << ((count - 1) * len(str(count)) // _MOST_TICK_DIGITS).bit_length()
     ax.set_xticks(range(0, count, step))
 
 
