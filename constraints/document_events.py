@@ -15,6 +15,9 @@ QUOTE_THE_STAR = 'YAML reads a leading * as an alias. Quote a wildcard, as in "*
 
 _MOST_YAML_MIB = 4
 _JSON_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[][{}\n]|[^][{}\s,:"]+')
+_JSON_COMMENT = re.compile(r"^([ \t]*)/[/*]", re.MULTILINE)
+# After a colon, before a comment or at a line's end. YAML allows them, and ruamel does not.
+_HARMLESS_TABS = re.compile(r"(?<=:)[ \t]+|(?<![ \t])[ \t]+(?=#|$)", re.MULTILINE)
 _BRACKETS = {"[": "list", "{": "mapping", "]": "end", "}": "end"}
 _KINDS = {
     events.DocumentStartEvent: "document",
@@ -43,6 +46,10 @@ def refusal(source: str, line: int, column: int, cause: str) -> InputError:
 
 def events_of(text: str, source: str) -> Iterator[Event]:
     """JSON is YAML, but ruamel reads it slowly, and refuses its tabs and surrogate pairs."""
+    meant = source.lower().endswith((".json", ".jsonl", ".ndjson"))
+    if meant and (comment := _JSON_COMMENT.search(text)):
+        line = text.count("\n", 0, comment.end()) + 1
+        raise refusal(source, line, len(comment[1]) + 1, "JSON has no comments. Remove it.")
     if not text.lstrip().startswith(("{", "[")):
         return _yaml_events(text, source)
     broken = _json_error(text)
@@ -50,7 +57,7 @@ def events_of(text: str, source: str) -> Iterator[Event]:
         return _json_events(text)
     if not any(_json_error(line) for line in text.split("\n") if line.strip()):
         return _json_lines_events(text)
-    return _yaml_events(text, source, broken if source.lower().endswith(".json") else None)
+    return _yaml_events(text, source, broken if meant else None)
 
 
 def _json_error(text: str) -> Exception | None:
@@ -84,12 +91,16 @@ def _yaml_events(text: str, source: str, as_json: Exception | None = None) -> It
     try:
         if len(text) > _MOST_YAML_MIB * 2**20:
             raise InputError(f"{source}: YAML may be up to {_MOST_YAML_MIB} MiB. Use JSON or CSV.")
-        yield from _parsed(text, source)
+        yield from _parsed(_HARMLESS_TABS.sub(_as_spaces, text), source)
     except InputError:
         if not isinstance(as_json, json.JSONDecodeError):
             raise
         cause = f"{as_json.msg.removesuffix(' at')}. Check the commas, quotes and brackets there."
         raise refusal(source, as_json.lineno, as_json.colno, cause) from None
+
+
+def _as_spaces(match: re.Match[str]) -> str:
+    return " " * len(match[0])
 
 
 def _parsed(text: str, source: str) -> Iterator[Event]:
@@ -118,7 +129,12 @@ def _parsed(text: str, source: str) -> Iterator[Event]:
 
 
 def _explained(error: Any, text: str) -> str:
-    line = text.split("\n")[min(error.problem_mark.line, text.count("\n"))]
+    *above, line = text.split("\n")[: error.problem_mark.line + 1]
+    if line.startswith("```"):
+        return "a Markdown fence. Remove the lines of backticks."
+    for number, near in list(enumerate([*above, line], 1))[-2:]:
+        if re.search("(^|[:-]) *\u00a0", near):
+            return f"line {number} has a no-break space, as web pages do. Type a plain space there."
     if re.search(r"(?:^|[\s\[{,])\*(?![\w-]+\s*(?:$|[,\]}]))", line):
         return QUOTE_THE_STAR
     if "\\t" in error.problem:

@@ -37,8 +37,10 @@ class Faults:
 
     def add(self, where: Node | str, cause: str, field: str = "") -> None:
         """`where` is a value of a document, or text such as `line 3`."""
-        order = (0, 0)
-        if isinstance(where, Node):
+        if isinstance(where, str):
+            number = re.match(r"\w+ (\d+)", where)
+            order = (int(number[1]) if number else 0, 0)
+        else:
             order = where.key_at or (where.line, where.column)
             elsewhere = "" if where.source == self.source else f"{where.source}, "
             where = f"{elsewhere}line {order[0]}, column {order[1]}"

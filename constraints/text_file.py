@@ -38,4 +38,7 @@ def read_text(path: str | os.PathLike[str], most_mib: float, fallback: str | Non
             continue
         if "\0" not in text:
             return text
+        if text.count("\0") <= text.count("\n") and "\0" not in text.partition("\n")[0]:
+            line = text.count("\n", 0, text.index("\0")) + 1
+            raise InputError(f"{name}: line {line}: a NUL character. Remove it.")
     raise InputError(f"{name}: not a text file in a known encoding. Save it as UTF-8 text.")

@@ -126,7 +126,8 @@ def path_from(folder: Path, given: str) -> Path:
     """A path as a file gives it, perhaps with `~` or with Windows' backslashes."""
     if os.path.exists(folder / given):
         return folder / given
-    return folder / os.path.expanduser(given.replace("\\", "/"))
+    path = given.replace("\\", "/")
+    return Path.home() / path[2:] if path.startswith("~/") else folder / path
 
 
 def _detected() -> dict[str, Any]:
@@ -141,7 +142,8 @@ def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
         old = dict(old) if isinstance(old, BaseModel) else old
         if key in _NOTES and isinstance(value, list | str):
             value = [*(old or ()), *(value if isinstance(value, list) else [value])]
-        elif isinstance(old, dict) and isinstance(value, dict):
+        # `use` has several spellings, which cannot be merged by key.
+        elif key != "use" and isinstance(old, dict) and isinstance(value, dict):
             value = _merged(old, value)
         fields[key] = value
     return fields

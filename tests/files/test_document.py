@@ -32,7 +32,7 @@ def read(folder, content, name="doc.yaml"):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize(
-    "text", ["007:\r\n  é: [no, 1e5]\r\n", '{"007":\r\n\t{"é": ["no", 1e5]}}\r\n']
+    "text", ["007:\t# ours\r\n  é:\t[no, 1e5]\t\r\n", '{"007":\r\n\t{"é": ["no", 1e5]}}\r\n']
 )
 def test_values_keep_their_spelling_and_place(tmp_path, text, encoding):
     root = read(tmp_path, text.encode(encoding))
@@ -69,6 +69,9 @@ def test_own_keys_beat_merged_ones_and_earlier_merges_later_ones(tmp_path):
         ("a:\n\tb: 1", "line 2.*Use spaces"),
         ("a: {rows: 12,000}", "Quote a number that has commas"),
         ("a: \x1b[2J", r"line 1, column 4: the character '\\x1b'"),
+        ("a:\u00a01\nb: 2", "line 1 has a no-break space"),
+        ("```yaml\na: 1\n```", "a Markdown fence"),
+        ("a: 1\nb: c\0\n", "line 2: a NUL character"),
         ("[a]: 1", "a key must be text"),
         ("<<: 1", "takes a mapping"),
         ("#" * (4 * 2**20 + 1), "up to 4 MiB"),
@@ -83,6 +86,8 @@ def test_a_bad_document_names_the_place_and_the_cause(tmp_path, text, message):
 def test_broken_json_is_explained_as_json(tmp_path):
     with pytest.raises(InputError, match="line 3, column 2: Expecting ','"):
         read(tmp_path, '{\n\t"a": 1\n\t"b": 2}', "doc.json")
+    with pytest.raises(InputError, match="line 1, column 1: JSON has no comments"):
+        read(tmp_path, "// Ours\n[1]", "doc.json")
 
 
 @settings(max_examples=40)
