@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from planner import InputError, Table
-from planner.io.cells import whole_number
+from planner.io.cells import decimal_mark_of, real_number, whole_number
 from planner.io.tables import read_tables_file, read_tables_frame
 
 HEADER = "name,num_embeddings,embedding_dim,pooling_factor\n"
@@ -35,6 +35,10 @@ def read(tmp_path, content):
         "Our tables, 2026\n\n" + CLEAN.replace("007", ",,,\n007"),
         CLEAN.replace("num_embeddings", " Num Embeddings "),
         CLEAN.replace("12000000", '"12,000,000"').replace("450000", "4.5E+05"),
+        f"```csv\n{CLEAN}```\n".replace("2.5", "\uff12\uff0e\uff15"),
+        CLEAN.replace("12000000", "12M").replace("450000", "450 k"),
+        CLEAN.replace(",", ";").replace("2.5", "2,5").replace("12000000", "0,012B"),
+        CLEAN.replace("12000000", '"1,20,00,000"').replace("450000", '"450,000.00"'),
     ],
 )
 def test_files_as_people_save_them_give_the_same_tables(tmp_path, content):
@@ -68,6 +72,12 @@ def test_every_field_of_a_table_can_be_a_column(tmp_path):
         (HEADER + 'a,"5,8,1\n', "quotation marks"),
         (HEADER + "a,1e999,8,1\n", "num_embeddings"),
         (HEADER.replace(",", ";") + "a;1.500;8;1\n", "'1.500' is ambiguous"),
+        (HEADER.replace(",", ";") + "a;1.500M;8;1\n", "'1.500M' is ambiguous"),
+        (HEADER + "a,40MB,8,1\n", "'40MB' is not a number"),
+        (HEADER + "a,1.2345k,8,1\n", "not a whole number"),
+        (HEADER + "a,-5,NaN,-1\n", "(?s)'embedding_dim'.*'num_embeddings'.*'pooling_factor'"),
+        (HEADER + "a,1T,512,1\n", r"line 2: .* is over 2\*\*46"),
+        ("name,embedding_dim\na,0\n", "(?s)no column 'num_embeddings'.*line 2"),
         (b"PK\x03\x04\x00\x00", "not a text file"),
     ],
 )
@@ -113,3 +123,19 @@ def test_a_spreadsheets_total_row_is_not_taken_for_a_table(tmp_path):
         read_tables_file(path)
     path.write_text("name,num_embeddings,embedding_dim\na,100,8\nb,50,8\ntotal,70,16\n")
     assert len(read_tables_file(path)[0]) == 3
+
+
+@given(st.integers(0, 10**5), st.sampled_from(".,"), st.sampled_from(["k", "M", " B"]))
+def test_scaled_numbers_are_exact(hundredths, mark, suffix):
+    text = f"{hundredths // 100}{mark}{hundredths % 100:02}{suffix}"
+    assert decimal_mark_of(text) == mark
+    assert whole_number(text, None) == hundredths * {"k": 10, "M": 10**4, " B": 10**7}[suffix]
+
+
+@given(st.text("0015,. ek", max_size=9))
+def test_a_number_is_read_without_a_decimal_mark_only_if_both_marks_agree(text):
+    try:
+        number = real_number(text, None)
+    except ValueError:
+        return
+    assert number == real_number(text, ".") == real_number(text, ",")
