@@ -7,9 +7,10 @@ from statistics import geometric_mean
 
 from benchmarks.contestants import OURS, SETTINGS, Outcome, outcome_of
 from benchmarks.jobs import RESERVED_SHARE, Job, generated_job, job_profile
-from planner.assemble import Inventory, problem_of, with_reserve
+from planner.assemble import Inventory, problem_of
 from planner.hardware import read_hardware
 from planner.problem import Entry
+from planner.reserve import Reserve
 from planner.verify import faults_of
 
 # The default gap at which the search stops.
@@ -22,7 +23,7 @@ def faults_in(job: Job, outcome: Outcome) -> list[str]:
     cluster = read_hardware(job_profile(job), job.world, job.local, [])
     inventory = Inventory([Entry(table=table) for table in job.tables])
     problem = problem_of(inventory, cluster, job.batch, job.optimizer, None)
-    return faults_of(with_reserve(problem, RESERVED_SHARE, 0), outcome.placements)
+    return faults_of(Reserve(RESERVED_SHARE).applied(problem), outcome.placements)
 
 
 def main() -> int:

@@ -1,7 +1,8 @@
 """The errors that users catch, and helpers for wording them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
+from typing import Any
 
 _MOST_LISTED = 12
 
@@ -14,15 +15,65 @@ class InputError(PlanningError, ValueError):
     """A table, profile, rule, option, file or model cannot be used as given."""
 
 
-class InfeasibleError(PlanningError):
-    """It is proven that no valid plan exists. `conflicts` holds one sentence for each reason."""
+class Conflict(str):
+    """A sentence on one limit, or on the rule with the key `rule`, written at `place`."""
 
-    def __init__(self, conflicts: Sequence[str]) -> None:
-        self.conflicts = tuple(conflicts)
-        super().__init__(self.conflicts)
+    rule: str | None
+    place: str | None
+    tables: tuple[str, ...]
+    missing_bytes: int | None
+
+    def __new__(
+        cls,
+        text: str,
+        *,
+        rule: str | None = None,
+        place: str | None = None,
+        tables: Sequence[str] = (),
+        missing_bytes: int | None = None,
+    ) -> "Conflict":
+        self = super().__new__(cls, text)
+        self.rule, self.place = rule, place
+        self.tables, self.missing_bytes = tuple(tables), missing_bytes
+        return self
+
+
+class Fix(str):
+    """A sentence on one remedy. `arguments` are those of `plan()` that it changes, if any."""
+
+    arguments: dict[str, Any]
+
+    def __new__(cls, text: str, arguments: Mapping[str, Any] | None = None) -> "Fix":
+        self = super().__new__(cls, text)
+        self.arguments = dict(arguments or {})
+        return self
+
+
+class InfeasibleError(PlanningError):
+    """It is proven that no valid plan exists.
+
+    conflicts: The limits and the user's rules that clash.
+    fixes: Remedies, with each of which a plan was found.
+    minimal: Whether it was shown that the clash ends without any one of its rules.
+    """
+
+    def __init__(
+        self, conflicts: Sequence[str], fixes: Sequence[Fix] = (), minimal: bool = True
+    ) -> None:
+        self.conflicts = tuple(c if isinstance(c, Conflict) else Conflict(c) for c in conflicts)
+        self.fixes, self.minimal = tuple(fixes), minimal
+        super().__init__(self.conflicts, self.fixes, minimal)
 
     def __str__(self) -> str:
-        return bulleted("No valid plan exists:", self.conflicts)
+        parts = [bulleted("No valid plan exists:", self.conflicts)]
+        if not self.minimal and any(conflict.rule for conflict in self.conflicts):
+            parts.append("Fewer of these rules may be enough to clash.")
+        if self.fixes:
+            heading = (
+                "This fix gave a plan:" if len(self.fixes) == 1 else "Each of these gave a plan:"
+            )
+            parts.append(bulleted(heading, self.fixes))
+        return "\n".join(parts)
 
 
 class TimeLimitError(PlanningError):

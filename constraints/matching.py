@@ -1,84 +1,110 @@
 """Turns a user's `constraints` mapping into one rule for each table."""
 
 import dataclasses
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
+from fnmatch import translate
 from typing import Any
 
 from constraints.errors import InputError, bulleted, suggestion
-from constraints.rule import Rule, merged, rule_from_torchrec
+from constraints.places import place_of
+from constraints.rule import NO_RULE, Rule, fields_set, rule_from_torchrec
+from constraints.schema import Frozen
 
 _GLOB, _NAME, _QUALIFIED_NAME = range(3)
+
+
+class KeyedRule(Frozen):
+    """One item of `constraints`, as the user gave it."""
+
+    key: str
+    rule: Rule
 
 
 def qualified(module: str, table: str) -> str:
     return f"{module}.{table}" if module else table
 
 
-def rules_by_table(
-    constraints: Mapping[str, Any] | None, tables: Sequence[tuple[str, str]]
-) -> list[Rule]:
-    """The merged rule of each `(module, name)`: the more exact key wins, then the later."""
-    if constraints is not None and not isinstance(constraints, Mapping):
-        raise InputError(
-            f"constraints must map table names to rules, not be a {type(constraints).__name__}. "
-            'For one rule on every table, pass {"*": rule}.'
-        )
-    named: dict[str, list[tuple[int, int]]] = defaultdict(list)
-    for index, (module, name) in enumerate(tables):
-        named[name].append((_NAME, index))
-        if module:
-            named[qualified(module, name)].append((_QUALIFIED_NAME, index))
+class Matcher:
+    """Finds the tables of a key, among `(module, name)` pairs."""
 
-    found: list[list[tuple[int, Rule]]] = [[] for _ in tables]
-    faults = []
-    for key, value in (constraints or {}).items():
-        matches = named.get(key) or _glob_matches(str(key), named)
-        if not matches:
-            faults.append(f"{key!r} matches no table. {suggestion(str(key), named)}")
-        try:
-            rule = _as_rule(value)
-        except InputError as error:
-            faults.append(f"{key!r}: {str(error).removeprefix('Rule:').strip()}")
-            continue
-        for exactness, index in matches:
-            found[index].append((exactness, rule))
-    if faults:
-        raise InputError(bulleted("In constraints:", faults))
-    return [merged([rule for _, rule in sorted(hits, key=lambda hit: hit[0])]) for hits in found]
+    def __init__(self, tables: Sequence[tuple[str, str]]) -> None:
+        self._count = len(tables)
+        self._named: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        for index, (module, name) in enumerate(tables):
+            self._named[name].append((_NAME, index))
+            if module:
+                self._named[qualified(module, name)].append((_QUALIFIED_NAME, index))
+
+    def read(self, constraints: Mapping[str, Any] | None) -> tuple[KeyedRule, ...]:
+        """Raises `InputError` with every bad key and value."""
+        if constraints is not None and not isinstance(constraints, Mapping):
+            raise InputError(
+                "constraints must map table names to rules, not be a "
+                f'{type(constraints).__name__}. For one rule on every table, pass {{"*": rule}}.'
+            )
+        rules, faults = [], []
+        for given, value in (constraints or {}).items():
+            key = str(given)
+            name = described_key(key, place_of(constraints, key))
+            if not self._matches(key):
+                faults.append(f"{name} matches no table. {suggestion(key, self._named)}")
+            try:
+                rules.append(KeyedRule(key=key, rule=as_rule(value)))
+            except InputError as error:
+                faults.append(f"{name}: {error}")
+        if faults:
+            raise InputError(bulleted("In constraints:", faults))
+        return tuple(rules)
+
+    def sources(self, rules: Sequence[KeyedRule]) -> list[dict[str, KeyedRule]]:
+        """For each table, the rule that sets each field: the more exact key, then the later."""
+        found: list[list[tuple[int, KeyedRule]]] = [[] for _ in range(self._count)]
+        for keyed in rules:
+            for exactness, index in self._matches(keyed.key):
+                found[index].append((exactness, keyed))
+        fields = {id(keyed): list(fields_set(keyed.rule)) for keyed in rules}
+        return [
+            {
+                field: keyed
+                for _, keyed in sorted(hits, key=lambda hit: hit[0])
+                for field in fields[id(keyed)]
+            }
+            for hits in found
+        ]
+
+    def _matches(self, key: str) -> list[tuple[int, int]]:
+        if key in self._named:
+            return self._named[key]
+        glob = re.compile(translate(key))
+        return [
+            (_GLOB, i) for name, hits in self._named.items() if glob.match(name) for _, i in hits
+        ]
 
 
-def _glob_matches(
-    pattern: str, named: Mapping[str, list[tuple[int, int]]]
-) -> list[tuple[int, int]]:
-    return [
-        (_GLOB, index)
-        for name, hits in named.items()
-        if fnmatchcase(name, pattern)
-        for _, index in hits
-    ]
+def merged(sources: Mapping[str, KeyedRule]) -> Rule:
+    fields = {field: getattr(keyed.rule, field) for field, keyed in sources.items()}
+    return NO_RULE.model_copy(update=fields)
 
 
-def _as_rule(value: Any) -> Rule:
-    if isinstance(value, Rule):
-        return value
-    if isinstance(value, str):
-        return _from_shorthand(value)
-    if isinstance(value, Mapping):
-        return Rule(**{str(name): field for name, field in value.items()})
-    if dataclasses.is_dataclass(value) and hasattr(value, "sharding_types"):
-        return rule_from_torchrec(value)
+def described_key(key: str, place: str) -> str:
+    return f"{key!r} ({place})" if place else repr(key)
+
+
+def as_rule(value: Any) -> Rule:
+    try:
+        if isinstance(value, Rule):
+            return value
+        if isinstance(value, str):
+            return Rule(value)
+        if isinstance(value, Mapping):
+            return Rule(**{str(name): field for name, field in value.items()})
+        if dataclasses.is_dataclass(value) and hasattr(value, "sharding_types"):
+            return rule_from_torchrec(value)
+    except InputError as error:
+        raise InputError(str(error).removeprefix("Rule:").strip()) from None
     raise InputError(
         f"a {type(value).__name__} is not a rule. Give a ParameterConstraints, a Rule, "
         "a mapping of their fields, or text such as 'row_wise:fused'."
-    )
-
-
-def _from_shorthand(text: str) -> Rule:
-    """Reads `types[:kernels]`, where each side is `*` or names joined by `|`."""
-    types, colon, kernels = text.partition(":")
-    return Rule(
-        sharding_types=None if types.strip() == "*" else types.split("|"),
-        compute_kernels=None if not colon or kernels.strip() == "*" else kernels.split("|"),
     )

@@ -2,14 +2,28 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from constraints.schema import ByName, Count, Declared, DTypeName, Frozen, OneOrMany, PerSample
-from constraints.vocabulary import Kernel, ShardingType
+from constraints import shorthand
+from constraints.errors import InputError
+from constraints.schema import (
+    ByName,
+    Count,
+    Declared,
+    DTypeName,
+    Frozen,
+    NoBool,
+    OneOrMany,
+    PerSample,
+    one_or_many,
+)
+from constraints.vocabulary import KERNELS, SHARDING_TYPES, Kernel, ShardingType
 
 _NotEmpty = Field(min_length=1)
+_Rank = Annotated[int, Field(ge=0), NoBool]
+_CHOICES = {"sharding_types": SHARDING_TYPES, "compute_kernels": KERNELS}
 
 
 class CacheStats(Frozen):
@@ -51,7 +65,16 @@ class CacheSettings(Frozen):
 
 
 class Rule(Declared):
-    """Every field of `ParameterConstraints`, under the same name. `None` leaves a field open."""
+    """Every field of `ParameterConstraints`, under the same name. `None` leaves a field open.
+
+    ranks: The table's shards lie on these ranks only.
+    together: Tables with the same label lie whole on one device.
+    apart: Tables that share a label share no device.
+
+    Types and kernels may be given as shorthand: `Rule("row_wise:fused", min_partition=64)`.
+    """
+
+    aliases: ClassVar[dict[str, str]] = shorthand.ALIASES
 
     sharding_types: (
         Annotated[tuple[Annotated[ShardingType, ByName], ...], _NotEmpty, OneOrMany] | None
@@ -79,9 +102,57 @@ class Rule(Declared):
     device_group: str | None = None
     key_value_params: None = None
     use_virtual_table: bool | None = None
+    ranks: Annotated[tuple[_Rank, ...], _NotEmpty, OneOrMany] | None = None
+    together: Annotated[str, _NotEmpty] | None = None
+    apart: str | tuple[str, ...] | None = None
 
-    def __init__(self, /, **fields: Any) -> None:
+    def __init__(self, text: str | None = None, /, **fields: Any) -> None:
+        if text is not None and not isinstance(text, str):
+            raise InputError(f"Rule takes only shorthand by position, not {text!r:.60}.")
+        for name, side in zip(
+            _CHOICES, shorthand.parse("*" if text is None else text), strict=True
+        ):
+            if side and name in fields:
+                raise InputError(f"Rule: {text!r} and {name} say the same thing. Give one.")
+            if side:
+                fields[name] = side.names
         super().__init__(**fields)
+
+    @property
+    def shorthand(self) -> str:
+        """The canonical text of the rule's types and kernels."""
+        return shorthand.canonical(self.sharding_types, self.compute_kernels)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Rule) and _meaning(self) == _meaning(other)
+
+    def __hash__(self) -> int:
+        return hash(_meaning(self))
+
+    def __repr_args__(self) -> list[tuple[str | None, Any]]:
+        return list(fields_set(self).items())
+
+    @field_validator(*_CHOICES, mode="before")
+    @classmethod
+    def _expand_aliases(cls, value: Any, info: ValidationInfo) -> Any:
+        if value is None or isinstance(value, Mapping):
+            return value
+        known = _CHOICES[str(info.field_name)]
+        return [
+            name
+            for item in one_or_many(value)
+            for name in (isinstance(item, str) and shorthand.expanded(item, known)) or [item]
+        ]
+
+    @field_validator("together", "apart", mode="before")
+    @classmethod
+    def _labels(cls, value: Any, info: ValidationInfo) -> Any:
+        several = info.field_name == "apart" and isinstance(value, list | tuple | set | frozenset)
+        labels = one_or_many(value) if several else [value]
+        named = labels and all(type(one) is int or (isinstance(one, str) and one) for one in labels)
+        if value is not None and not named:
+            raise ValueError(f"must be a group's label, such as 'user', not {value!r:.60}.")
+        return value if value is None else tuple(map(str, labels)) if several else str(value)
 
     @field_validator("key_value_params", "use_virtual_table", mode="before")
     @classmethod
@@ -107,10 +178,18 @@ def rule_from_torchrec(constraints: Any) -> Rule:
     return Rule(**given)
 
 
-def merged(rules: list[Rule]) -> Rule:
-    """Field by field, the last rule that sets it."""
-    fields = {name: value for rule in rules for name, value in rule if value is not None}
-    return NO_RULE.model_copy(update=fields)
+def fields_set(rule: Rule) -> dict[str, Any]:
+    return {name: value for name, value in vars(rule).items() if value is not None}
+
+
+def apart_labels(rule: Rule) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(one_or_many(rule.apart) or ()))
+
+
+def _meaning(rule: Rule) -> tuple[Any, ...]:
+    """The order of types and kernels has none."""
+    others = (value for name, value in vars(rule).items() if name not in _CHOICES)
+    return rule.shorthand, *others
 
 
 def _equal(value: Any, other: Any) -> bool:

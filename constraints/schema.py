@@ -1,10 +1,11 @@
 """The base of all frozen, validated data, and field types that several models share."""
 
 import re
+from collections.abc import Sequence
 from enum import Enum
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from constraints.errors import InputError, bulleted, suggestion
 from constraints.vocabulary import DType
@@ -36,7 +37,8 @@ def describe(error: ValidationError, model: type[BaseModel]) -> list[str]:
         if fault["type"] == "too_short" and given:
             continue  # Only an echo of the faults in its items.
         if fault["type"] == "extra_forbidden":
-            hint = suggestion(str(place[0]), model.model_fields) if len(place) == 1 else ""
+            known = _fields_at(model, place[:-1])
+            hint = suggestion(str(place[-1]), known) if known else ""
             cause = f"no such field. {hint}".strip()
         elif fault["type"] == "literal_error":
             known = re.findall(r"'([^']*)'", fault["ctx"]["expected"])
@@ -50,6 +52,18 @@ def describe(error: ValidationError, model: type[BaseModel]) -> list[str]:
         path = ".".join(repr(part).strip("'") for part in place)
         sentences.append(f"{path}: {cause}" if path else cause)
     return sentences
+
+
+def _fields_at(model: type[BaseModel], path: Sequence[int | str]) -> list[str]:
+    """The fields of the model that a path of field names leads to."""
+    for name in path:
+        field = model.model_fields.get(str(name))
+        kinds = (field.annotation, *get_args(field.annotation)) if field else ()
+        inner = [k for k in kinds if isinstance(k, type(BaseModel))]
+        if not inner:
+            return []
+        model = inner[0]
+    return list(model.model_fields)
 
 
 def lower_name(value: Any) -> Any:
@@ -74,6 +88,14 @@ def _dtype_name(value: Any) -> Any:
     return _DTYPE_SPELLINGS.get(name, name)
 
 
+def _device_name(name: str) -> str:
+    if name == "gpu":
+        raise ValueError("'gpu' is not PyTorch's name for a device. Did you mean 'cuda'?")
+    if not re.fullmatch(r"[a-z][a-z0-9_]{0,31}", name):
+        raise ValueError(f"must be PyTorch's name, such as cuda, cpu or npu, not {name!r:.60}.")
+    return name
+
+
 def _no_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"must be a number, not {value}.")
@@ -84,5 +106,6 @@ ByName = BeforeValidator(lower_name)
 OneOrMany = BeforeValidator(one_or_many)
 NoBool = BeforeValidator(_no_bool)
 DTypeName = Annotated[DType, BeforeValidator(_dtype_name)]
+DeviceName = Annotated[str, AfterValidator(_device_name)]
 Count = Annotated[int, Field(gt=0, le=10**12), NoBool]
 PerSample = Annotated[float, Field(ge=0, le=10**6), NoBool]

@@ -13,7 +13,9 @@ ShardingType = Literal[
 ]
 Kernel = Literal["fused", "dense", "fused_uvm", "fused_uvm_caching"]
 DType = Literal["fp32", "fp16", "bf16"]
-Device = Literal["cuda", "cpu"]
+Pair = tuple[ShardingType, Kernel]
+# PyTorch's name for a kind of device. Only "cpu" is special: its ranks have no memory of their own.
+Device = str
 Optimizer = Literal[
     "sgd",
     "adagrad",
@@ -27,6 +29,12 @@ Optimizer = Literal[
 
 SHARDING_TYPES: Final[tuple[ShardingType, ...]] = get_args(ShardingType)
 KERNELS: Final[tuple[Kernel, ...]] = get_args(Kernel)
+PAIRS: Final[tuple[Pair, ...]] = tuple(
+    (kind, kernel)
+    for kind in SHARDING_TYPES
+    for kernel in KERNELS
+    if (kind == "data_parallel") == (kernel == "dense")
+)
 OPTIMIZERS: Final[tuple[Optimizer, ...]] = get_args(Optimizer)
 
 WORLD_WIDE_TYPES: Final = ("row_wise", "data_parallel")

@@ -4,8 +4,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from constraints.schema import Count, Declared, NoBool
-from constraints.vocabulary import Device
+from constraints.schema import Count, Declared, DeviceName, NoBool
+from constraints.use import Use, allowed_by
+from hardware_profiles.supported import Supported
 from hardware_profiles.units import parse_size, parse_speed
 
 MOST_BYTES = 2**48
@@ -19,7 +20,7 @@ class Profile(Declared):
     """Sizes are bytes and speeds are bytes a second for one device, or text with a unit."""
 
     name: str = Field(min_length=1)
-    device: Device = "cuda"
+    device: DeviceName = "cuda"
     device_memory: Size = 0
     host_memory: Size
     devices_per_host: Count = 8
@@ -27,6 +28,9 @@ class Profile(Declared):
     host_link_bandwidth: Speed = 32e9
     intra_host_bandwidth: Speed
     inter_host_bandwidth: Speed
+    supported: Supported = Supported()
+    # What a job uses unless it says otherwise.
+    use: Use | None = None
     sources: tuple[str, ...] = ()
     assumptions: tuple[str, ...] = ()
 
@@ -41,6 +45,15 @@ class Profile(Declared):
     def _memory_suits_the_device(self) -> "Profile":
         if self.device == "cpu" and self.device_memory:
             raise ValueError("device_memory: CPU ranks share host_memory, so leave this out.")
-        if self.device == "cuda" and self.device_memory < 2**10:
+        if self.device != "cpu" and self.device_memory < 2**10:
             raise ValueError("device_memory: give the size with its unit, such as '80GiB'.")
+        return self
+
+    @model_validator(mode="after")
+    def _use_is_supported(self) -> "Profile":
+        try:
+            if self.use:
+                self.use.within(allowed_by(self.supported.pairs), self.name)
+        except ValueError as error:
+            raise ValueError(f"use: {error}") from None
         return self

@@ -7,14 +7,16 @@ from typing import Any
 
 from constraints.errors import InputError, suggestion
 from constraints.vocabulary import OPTIMIZERS, Device, Optimizer
-from planner.assemble import Inventory, problem_of, with_reserve
-from planner.hardware import read_hardware
+from planner.assemble import Inventory, problem_of
+from planner.diagnosis import Origins
+from planner.hardware import as_profiles, read_hardware
 from planner.io.tables import read_tables_file, read_tables_frame
-from planner.options import SolveOptions
+from planner.options import SolveOptions, policy_of
 from planner.pipeline import solve_problem
 from planner.planned import Plan
 from planner.problem import Entry
 from planner.report.progress import ProgressLine
+from planner.reserve import reserve_of
 from planner.result import Result
 from planner.table import Table
 
@@ -28,7 +30,10 @@ def plan(
     local_world_size: int | None = None,
     optimizer: Any = None,
     constraints: Mapping[str, Any] | None = None,
+    use: Any = None,
     sharders: Sequence[Any] | None = None,
+    policy: str | None = None,
+    slowdown: float | str | None = None,
     reserve: float | str | None = None,
     options: SolveOptions | None = None,
     process_group: Any = None,
@@ -45,7 +50,12 @@ def plan(
         local_world_size: Ranks per host. Defaults to the launcher's, then to the profile's.
         optimizer: That of the tables, such as `"adagrad"`. Defaults to the model's or sharders'.
         constraints: A `ParameterConstraints` or `Rule` by table name, qualified name or glob.
+        use: The types and kernels that the job may use, such as `["table_*", "rw:fused"]`.
+            Defaults to the profile's `use`, and else to all that it supports.
         sharders: torchrec sharders, whose types, kernels and settings are honoured.
+        policy: `"fastest"` (the default), `"headroom"` for the most free memory, or `"simple"`
+            for the fewest shards and types.
+        slowdown: How much slower than the fastest plan another policy may be. Defaults to 5%.
         reserve: Memory kept for all but the tables: a share (`0.15`) or a size (`"12GiB"`).
             Defaults to 15%, plus 6 times the dense parameters, plus 20 batches of ids.
         options: Settings of the search.
@@ -60,12 +70,25 @@ def plan(
 
     def solve(world_size: int | None) -> Result:
         notes: list[str] = []
-        cluster = read_hardware(hardware, world_size, local_world_size, notes)
+        profiles = as_profiles(hardware)
+        cluster = read_hardware(profiles, world_size, local_world_size, notes)
         inventory = _read_tables(tables, sharders, cluster.device)
-        problem = problem_of(inventory, cluster, batch_size, _optimizer(optimizer), constraints)
-        problem = with_reserve(problem, reserve, inventory.dense_bytes)
+        problem = problem_of(
+            inventory, cluster, batch_size, _optimizer(optimizer), constraints, use
+        )
+        held = reserve_of(problem, reserve, inventory.dense_bytes)
+        origins = Origins(
+            held, constraints, use, None if hasattr(profiles, "world_size") else profiles
+        )
         with ProgressLine(progress) as line:
-            return solve_problem(problem, checked_options(options), notes + inventory.notes, line)
+            return solve_problem(
+                held.applied(problem),
+                checked_options(options),
+                notes + inventory.notes,
+                line,
+                policy_of(policy, slowdown),
+                origins,
+            )
 
     if process_group is None:
         return Plan(solve(world_size), sharders)

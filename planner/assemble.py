@@ -7,22 +7,28 @@ from typing import Any
 from pydantic import ValidationError
 
 from constraints.errors import InputError, bulleted, some_of
-from constraints.matching import rules_by_table
+from constraints.matching import merged
 from constraints.schema import describe
-from constraints.vocabulary import Optimizer
-from hardware_profiles.profile import MOST_BYTES, Profile
-from hardware_profiles.units import parse_size
-from planner.problem import Cluster, Entry, Problem, Sharder, Speeds, for_each, one_if_equal
-from planner.traits import traits_of
+from constraints.use import Use, allowed_by, use_of
+from constraints.vocabulary import PAIRS, Optimizer
+from hardware_profiles.profile import Profile
+from hardware_profiles.supported import Supported
+from planner.capabilities import limit_faults, resolved_use, rule_faults
+from planner.problem import (
+    Cluster,
+    Entry,
+    Problem,
+    Sharder,
+    Speeds,
+    matcher_of,
+    one_if_equal,
+)
 
 # A table can have a shard on every rank, and each shard takes about 250 bytes to verify.
 _MOST_TABLES, _MOST_TABLE_RANKS = 50_000, 20_000_000
 
-# The default reserve is that of torchrec's HeuristicalStorageReservation.
-RESERVED_SHARE = 0.15
+# As in torchrec's HeuristicalStorageReservation.
 DENSE_PARAMETER_COPIES = 6
-_INPUT_COPIES = 20
-_ID_BYTES = 8
 
 
 @dataclass
@@ -40,8 +46,10 @@ class Inventory:
 
 def cluster_of(profiles: Sequence[Profile], world_size: int, local_world_size: int) -> Cluster:
     """`profiles` has one item for all hosts, or one for each."""
-    if len({profile.device for profile in profiles}) > 1:
-        raise InputError("hardware mixes CPUs and GPUs, which one torchrec job cannot do.")
+    devices = sorted({profile.device for profile in profiles})
+    if len(devices) > 1:
+        mixed = "CPUs and GPUs" if devices == ["cpu", "cuda"] else f"the devices {some_of(devices)}"
+        raise InputError(f"hardware mixes {mixed}, which one torchrec job cannot do.")
     device_memory = [p.device_memory for p in profiles for _ in range(local_world_size)]
     speeds = [
         Speeds(
@@ -52,6 +60,7 @@ def cluster_of(profiles: Sequence[Profile], world_size: int, local_world_size: i
         )
         for profile in profiles
     ]
+    supported = tuple(dict.fromkeys(profile.supported for profile in profiles))
     return checked_cluster(
         name="+".join(dict.fromkeys(profile.name for profile in profiles)),
         device=profiles[0].device,
@@ -60,7 +69,23 @@ def cluster_of(profiles: Sequence[Profile], world_size: int, local_world_size: i
         device_memory=one_if_equal(device_memory),
         host_memory=one_if_equal([profile.host_memory for profile in profiles]),
         host_speeds=one_if_equal(speeds),
+        supported=() if supported == (Supported(),) else supported,
+        default_use=_default_use(profiles),
     )
+
+
+def _default_use(profiles: Sequence[Profile]) -> Use | None:
+    """What all hosts support, and use by default."""
+    lists = [allowed_by(pairs) for pairs in {p.supported.pairs for p in profiles}]
+    uses = {profile.use for profile in profiles if profile.use}
+    lists += [use.allowed() for use in uses]
+    common = [pair for pair in PAIRS if all(pair in pairs for pairs in lists)]
+    if not common:
+        raise InputError(
+            "The hosts' profiles have no sharding type and kernel in common. "
+            "Widen their supported or use."
+        )
+    return use_of(common, all(use.mix_types for use in uses)) if uses else None
 
 
 def checked_cluster(**fields: Any) -> Cluster:
@@ -76,6 +101,7 @@ def problem_of(
     batch_size: int,
     optimizer: Optimizer | None,
     constraints: Mapping[str, Any] | None,
+    use: Any = None,
 ) -> Problem:
     entries = inventory.entries
     if not entries:
@@ -89,7 +115,11 @@ def problem_of(
             f"plans at most {_MOST_TABLES:,} tables, and {_MOST_TABLE_RANKS:,} tables times ranks. "
             "Merge small tables, or plan for a smaller group of ranks."
         )
-    rules = rules_by_table(constraints, [(e.table.module, e.table.name) for e in entries])
+    matcher = matcher_of(entries)
+    keyed = matcher.read(constraints)
+    if faults := list(rule_faults(keyed, cluster, constraints)):
+        raise InputError(bulleted("In constraints:", faults))
+    rules = map(merged, matcher.sources(keyed))
     overruled = [e.label for e in entries if optimizer and e.optimizer not in (None, optimizer)]
     if overruled:
         inventory.notes.append(
@@ -97,13 +127,15 @@ def problem_of(
             f"must be changed before this plan can run: {some_of(overruled)}."
         )
     try:
-        return Problem(
+        problem = Problem(
             batch_size=batch_size,
             cluster=cluster,
             pooled_sharder=inventory.pooled_sharder,
             sequence_sharder=inventory.sequence_sharder,
             module_sharders=inventory.module_sharders,
             from_model=inventory.from_model,
+            use=resolved_use(use, cluster),
+            rules=keyed,
             entries=tuple(
                 entry.model_copy(update={"rule": rule, "optimizer": optimizer or entry.optimizer})
                 for entry, rule in zip(entries, rules, strict=True)
@@ -111,37 +143,6 @@ def problem_of(
         )
     except ValidationError as error:
         raise InputError(" ".join(describe(error, Problem))) from None
-
-
-def with_reserve(problem: Problem, reserve: float | str | None, dense_bytes: int) -> Problem:
-    """Holds back memory where the ranks compute: on each device, or on each host for CPUs."""
-    if reserve is None:
-        ids = sum(table.ids for table in traits_of(problem))
-        share, per_rank = RESERVED_SHARE, dense_bytes + int(ids * _ID_BYTES * _INPUT_COPIES)
-    else:
-        share, per_rank = _share_or_bytes(reserve)
-    cluster = problem.cluster
-    if cluster.device == "cpu":
-        name, sizes = "reserved_host_memory", for_each(cluster.host_memory, cluster.hosts)
-        per_rank *= cluster.local_world_size
-    else:
-        name, sizes = "reserved_device_memory", for_each(cluster.device_memory, cluster.world_size)
-    held = [min(MOST_BYTES, size - int((1 - share) * size) + per_rank) for size in sizes]
-    reserved = cluster.model_copy(update={name: one_if_equal(held)})
-    return problem.model_copy(update={"cluster": reserved})
-
-
-def _share_or_bytes(reserve: Any) -> tuple[float, int]:
-    try:
-        if isinstance(reserve, str) and reserve.strip().endswith("%"):
-            reserve = float(reserve.strip()[:-1]) / 100
-        elif isinstance(reserve, str) and reserve.strip().endswith("B"):
-            return 0.0, parse_size(reserve)
-        if not isinstance(reserve, bool) and 0 <= float(reserve) < 1:
-            return float(reserve), 0
-    except (TypeError, ValueError):
-        pass
-    raise InputError(
-        f"reserve must be a share of memory below 1, such as 0.15 or '15%', or a size for each "
-        f"rank, such as '12GiB', not {reserve!r}."
-    )
+    if faults := limit_faults(problem):
+        raise InputError(bulleted("The job is beyond its hardware:", faults))
+    return problem

@@ -7,10 +7,12 @@ from typing import Any
 from constraints.errors import InputError, suggestion
 from planner.api import checked_options
 from planner.assemble import problem_of
-from planner.options import SolveOptions
+from planner.diagnosis import Origins
+from planner.options import SolveOptions, policy_of
 from planner.pipeline import solve_problem
 from planner.planned import Plan
 from planner.report.progress import ProgressLine
+from planner.reserve import RESERVED_SHARE, reserve_in
 from planner.result import Result
 from planner.runtime import planner_base as base
 from planner.runtime.collective import from_first_rank, group_or_world
@@ -53,6 +55,9 @@ class CpSatPlanner(base.ShardingPlanner):
         timeout_seconds: float | None = None,
         plan_loader: None = None,
         *,
+        use: Any = None,
+        policy: str = "fastest",
+        slowdown: float | str | None = None,
         options: SolveOptions | None = None,
         progress: bool = False,
         **unknown: Any,
@@ -84,13 +89,14 @@ class CpSatPlanner(base.ShardingPlanner):
             self._topology = default_topology() if topology is None else topology
             self._cluster = read_topology(self._topology)
             self._options = checked_options(options)
+            self._policy = policy_of(policy, slowdown)
             if timeout_seconds is not None:
                 self._options = SolveOptions(
                     **{**dict(self._options), "time_limit": timeout_seconds}
                 )
         self._batch_size = _DEFAULT_BATCH_SIZE if batch_size is None else batch_size
         self._storage_reservation = storage_reservation
-        self._constraints = constraints
+        self._constraints, self._use = constraints, use
         self._progress = progress
         self.result: Plan | None = None
 
@@ -116,13 +122,19 @@ class CpSatPlanner(base.ShardingPlanner):
             return None
         for note in inventory.notes:
             warnings.warn(note, stacklevel=3)
-        problem = problem_of(inventory, self._cluster, self._batch_size, None, self._constraints)
+        problem = problem_of(
+            inventory, self._cluster, self._batch_size, None, self._constraints, self._use
+        )
         reserved = base.reserved_topology(
             self._storage_reservation, self._topology, problem, module, sharders, self._constraints
         )
         problem = problem.model_copy(update={"cluster": read_topology(self._topology, reserved)})
+        reservation = self._storage_reservation
+        share = RESERVED_SHARE if reservation is None else getattr(reservation, "_percentage", 0.0)
+        origins = Origins(reserve_in(problem.cluster, share), self._constraints, self._use)
         with ProgressLine(self._progress) as line:
-            return solve_problem(problem, self._options, inventory.notes, line)
+            notes = inventory.notes
+            return solve_problem(problem, self._options, notes, line, self._policy, origins)
 
     def _finish(self, result: Result | None, sharders: Sequence[Any] | None) -> Any:
         if result is None:

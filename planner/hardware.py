@@ -25,11 +25,9 @@ def read_hardware(
     if hasattr(hardware, "compute_device"):
         return _from_topology(hardware, world_size, local_world_size)
 
-    per_host = isinstance(hardware, list | tuple)
-    profiles = [
-        one if isinstance(one, Profile) else load_profile(one)
-        for one in (hardware if per_host else [hardware])
-    ]
+    hardware = as_profiles(hardware)
+    per_host = isinstance(hardware, list)
+    profiles = hardware if per_host else [hardware]
     launched = _launched_world_size()
     world = world_size or launched
     if world is None:
@@ -50,6 +48,14 @@ def read_hardware(
     if local != most:
         notes.append(f"Assumed hosts of {local} ranks. Give local_world_size if that is not so.")
     return cluster_of(profiles, world, local)
+
+
+def as_profiles(hardware: Any) -> Any:
+    """A `Profile` or a list of them. A torchrec `Topology` stays as it is."""
+    if isinstance(hardware, list | tuple):
+        return [one if isinstance(one, Profile) else load_profile(one) for one in hardware]
+    known = isinstance(hardware, Profile) or hasattr(hardware, "compute_device")
+    return hardware if known else load_profile(hardware)
 
 
 def _from_topology(topology: Any, world_size: int | None, local_world_size: int | None) -> Cluster:

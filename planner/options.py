@@ -1,10 +1,46 @@
 """Settings of the search."""
 
-from typing import Any
+from contextlib import suppress
+from typing import Annotated, Any, Literal, NamedTuple, NoReturn, get_args
 
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from constraints.schema import Declared
+from constraints.errors import InputError, suggestion
+from constraints.schema import Declared, lower_name
+
+PolicyName = Literal["fastest", "headroom", "simple"]
+_DEFAULT_SLOWDOWN = 0.05
+_MOST_SLOWDOWN = 1000
+
+
+class Policy(NamedTuple):
+    name: PolicyName = "fastest"
+    slowdown: float = 0.0
+
+
+FASTEST = Policy()
+
+
+class _ReadOnly(dict[str, Any]):
+    def _refuse(self, *arguments: Any, **fields: Any) -> NoReturn:
+        raise TypeError("SolveOptions are frozen. Make new ones.")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+    def __reduce__(self) -> tuple[type, tuple[dict[str, Any]]]:
+        return _ReadOnly, (dict(self),)
+
+
+def _scalar(value: Any) -> Any:
+    if not isinstance(value, bool | int | float | str) and not hasattr(value, "__float__"):
+        raise ValueError(f"must be a bool, a number or text, not {value!r:.60}.")
+    return value
+
+
+_Parameters = dict[str, Annotated[bool | int | float | str, BeforeValidator(_scalar)]]
 
 
 class SolveOptions(Declared):
@@ -23,7 +59,29 @@ class SolveOptions(Declared):
     effort: float = Field(default=1.0, gt=0)
     seed: int = Field(default=0, ge=0, lt=2**31)
     workers: int = Field(default=1, ge=1, le=1024)
-    solver: dict[str, bool | int | float | str] = Field(default_factory=dict)
+    solver: Annotated[_Parameters, AfterValidator(_ReadOnly)] = Field(default_factory=_ReadOnly)
 
     def __init__(self, /, **fields: Any) -> None:
         super().__init__(**fields)
+
+
+def policy_of(name: Any, slowdown: Any) -> Policy:
+    known = get_args(PolicyName)
+    name = "fastest" if name is None else lower_name(name)
+    if not isinstance(name, str) or name not in known:
+        raise InputError(f"policy {name!r:.60} is unknown. {suggestion(str(name), known)}")
+    share = _DEFAULT_SLOWDOWN if slowdown is None else share_of(slowdown)
+    if share is None or not 0 <= share <= _MOST_SLOWDOWN:
+        raise InputError(
+            f"slowdown must be a share of the fastest step, such as 0.05 or '5%', not {slowdown!r}."
+        )
+    return Policy(next(one for one in known if one == name), share)
+
+
+def share_of(given: Any) -> float | None:
+    """Reads `0.05` or `"5%"`."""
+    with suppress(TypeError, ValueError):
+        if isinstance(given, str) and given.strip().endswith("%"):
+            return float(given.strip()[:-1]) / 100
+        return None if isinstance(given, bool) else float(given)
+    return None

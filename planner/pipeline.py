@@ -1,19 +1,16 @@
 """From a problem to a verified result: price the candidates, choose, and check."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from constraints.errors import InfeasibleError, PlanningError, bulleted
-from planner.candidates.conflicts import evident_conflicts, packing_conflicts
-from planner.candidates.menus import menus_of
 from planner.cautions import cautions_of
-from planner.options import SolveOptions
+from planner.diagnosis import Origins, diagnose
+from planner.options import FASTEST, Policy, SolveOptions
+from planner.passes import NoPlanError, best_plan
 from planner.problem import Problem
-from planner.result import Placement, Result
+from planner.result import Placement, PolicyOutcome, Result
 from planner.solver.engine import Engine
-from planner.solver.first_plan import GaveUpError
-from planner.solver.search import Solution, solve
-from planner.traits import Traits, traits_of
+from planner.traits import traits_of
 from planner.verify import faults_of
 
 
@@ -22,11 +19,21 @@ def solve_problem(
     options: SolveOptions,
     notes: Sequence[str],
     progress: Callable[[float, float], None] = lambda cost_ms, bound_ms: None,
+    policy: Policy = FASTEST,
+    origins: Origins | None = None,
 ) -> Result:
-    """`notes` are the warnings that reading the inputs gave."""
+    """`notes` are the warnings that reading the inputs gave.
+
+    Without `origins`, an `InfeasibleError` comes at once, and holds only the limits.
+    """
     engine = Engine(options, progress)
     traits = traits_of(problem)
-    solution = _search(problem, traits, engine)
+    try:
+        found = best_plan(problem, traits, engine, policy)
+    except NoPlanError as proof:
+        if origins is None:
+            raise InfeasibleError(proof.limits, minimal=False) from None
+        raise diagnose(problem, proof.limits, origins, engine) from None
     placements = tuple(
         Placement(
             module=entry.table.module,
@@ -35,7 +42,7 @@ def solve_problem(
             compute_kernel=choice.candidate.kernel,
             ranks=tuple(choice.ranks()),
         )
-        for entry, choice in zip(problem.entries, solution.choices, strict=True)
+        for entry, choice in zip(problem.entries, found.choices, strict=True)
     )
     if faults := faults_of(problem, placements):
         raise PlanningError(bulleted("A bug in shardplan: its verifier refused the plan:", faults))
@@ -48,34 +55,12 @@ def solve_problem(
         )
     if options.workers > 1:
         warnings.append("With several workers, another run may give another plan.")
+    outcome = PolicyOutcome(name=policy.name, slowdown=policy.slowdown, fastest_ms=found.fastest_ms)
     return Result(
         problem=problem,
         options=options,
         placements=placements,
-        lower_bound_ms=solution.lower_bound_ms,
+        lower_bound_ms=found.lower_bound_ms,
         warnings=tuple(warnings),
+        policy=None if policy.name == "fastest" else outcome,
     )
-
-
-def _search(problem: Problem, traits: Sequence[Traits], engine: Engine) -> Solution:
-    searched = None
-    for last_resort in (False, True):
-        menus = menus_of(problem, traits, last_resort)
-        # Only CPUs need this, but a CUDA plan that keeps to it can be tried out on a CPU.
-        in_order = problem.cluster.device == "cpu" or not last_resort
-        conflicts = evident_conflicts(problem, menus, in_order)
-        if conflicts:
-            continue
-        candidates = [candidate for menu in menus for candidate in menu.candidates]
-        extent = (len(candidates), in_order and any(c.leaves_empty for c in candidates))
-        if engine.out_of_time():
-            raise engine.time_limit_error()
-        if extent != searched:
-            left = None if last_resort else partial(menus_of, problem, traits, last_resort=True)
-            try:
-                if solution := solve(menus, problem.cluster, in_order, engine, left):
-                    return solution
-            except GaveUpError:
-                continue
-        searched, conflicts = extent, packing_conflicts(problem, menus)
-    raise InfeasibleError(conflicts)

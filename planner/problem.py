@@ -5,23 +5,28 @@ from typing import Annotated, TypeVar
 
 from pydantic import Field, model_validator
 
-from constraints.matching import qualified
+from constraints.matching import KeyedRule, Matcher, qualified
 from constraints.rule import NO_RULE, Rule
-from constraints.schema import Count, Frozen, NoBool
+from constraints.schema import Count, DeviceName, Frozen, NoBool
+from constraints.use import Use, allowed_by
 from constraints.vocabulary import (
     HOST_WIDE_TYPES,
+    PAIRS,
+    SHARDING_TYPES,
     WORLD_WIDE_TYPES,
-    Device,
     Kernel,
     Optimizer,
+    Pair,
     ShardingType,
 )
 from hardware_profiles.profile import Size, Speed
+from hardware_profiles.supported import Supported
 from planner.table import Table
 from planner.wrapper import Wrapper
 
 MOST_RANKS = 16384
 
+_STOCK = Supported()
 _Item = TypeVar("_Item")
 Ranks = Annotated[int, Field(gt=0, le=MOST_RANKS), NoBool]
 # FBGEMM's arguments, with enums as their lower-case names.
@@ -42,7 +47,7 @@ class Cluster(Frozen):
     """The ranks and their links. Each list holds one item for all, or one for each."""
 
     name: str
-    device: Device
+    device: DeviceName
     world_size: Ranks
     local_world_size: Ranks
     device_memory: tuple[Size, ...]
@@ -54,6 +59,9 @@ class Cluster(Frozen):
     weighted_backward_multiplier: float = Field(default=1.0, ge=0, le=1000)
     # Also leave room for what torchrec's storage estimator counts and FBGEMM never allocates.
     torchrec_margin: bool = False
+    # Of every profile that differs from stock torchrec. All of them apply.
+    supported: tuple[Supported, ...] = ()
+    default_use: Use | None = None
 
     @model_validator(mode="after")
     def _sizes_agree(self) -> "Cluster":
@@ -83,6 +91,17 @@ class Cluster(Frozen):
 
     def usable_host_bytes(self) -> list[int]:
         return _less(self.host_memory, self.reserved_host_memory, self.hosts)
+
+    def supported_pairs(self) -> tuple[Pair, ...]:
+        lists = [allowed_by(one.pairs) for one in self.supported]
+        return tuple(pair for pair in PAIRS if all(pair in pairs for pairs in lists))
+
+    def allows_rule_field(self, name: str) -> bool:
+        return all(one.rule_fields is None or name in one.rule_fields for one in self.supported)
+
+    @property
+    def widest_fused_shard(self) -> int:
+        return min(one.widest_fused_shard for one in self.supported or (_STOCK,))
 
     def span(self, sharding_type: ShardingType) -> int:
         """How many consecutive ranks one block of a table's columns occupies."""
@@ -130,11 +149,32 @@ class Problem(Frozen):
     module_sharders: dict[str, Sharder] = Field(default_factory=dict)
     # True when the tables came from a model, so that an empty module path means its root.
     from_model: bool = False
+    use: Use | None = None
+    # The user's own rules, in order. Each entry holds what they come to for its table.
+    rules: tuple[KeyedRule, ...] = ()
     entries: tuple[Entry, ...] = Field(min_length=1)
+
+    @property
+    def mixes_types(self) -> bool:
+        return all(one.mix_types for one in self.cluster.supported) and (
+            self.use is None or self.use.mix_types
+        )
+
+    @property
+    def use_names_types(self) -> bool:
+        types = {kind for kind, _ in (self.use.allowed() if self.use else PAIRS)}
+        return len(types) < len(SHARDING_TYPES) or not self.mixes_types
+
+    def rule_sources(self) -> list[dict[str, KeyedRule]]:
+        return matcher_of(self.entries).sources(self.rules)
 
     def sharder_of(self, table: Table) -> Sharder:
         by_kind = self.sequence_sharder if table.sequence else self.pooled_sharder
         return self.module_sharders.get(table.module, by_kind)
+
+
+def matcher_of(entries: Sequence[Entry]) -> Matcher:
+    return Matcher([(entry.table.module, entry.table.name) for entry in entries])
 
 
 def one_if_equal(items: Sequence[_Item]) -> tuple[_Item, ...]:

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import StrictInt
+from pydantic import Field, StrictInt
 
 from constraints.schema import Frozen
 from constraints.vocabulary import ROW_SPLIT_TYPES, Kernel, ShardingType
-from planner.options import SolveOptions
+from planner.options import PolicyName, SolveOptions
 from planner.problem import Cluster, Problem
 
 
@@ -22,6 +22,14 @@ class Placement(Frozen):
     ranks: tuple[StrictInt, ...]
 
 
+class PolicyOutcome(Frozen):
+    """A plan may take up to `slowdown` longer than the fastest one that was found."""
+
+    name: PolicyName
+    slowdown: float = Field(ge=0)
+    fastest_ms: float = Field(ge=0)
+
+
 class Result(Frozen):
     problem: Problem
     options: SolveOptions
@@ -29,6 +37,8 @@ class Result(Frozen):
     placements: tuple[Placement, ...]
     lower_bound_ms: float
     warnings: tuple[str, ...] = ()
+    # None for the policy "fastest".
+    policy: PolicyOutcome | None = None
 
 
 class Shard(NamedTuple):

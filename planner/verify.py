@@ -12,7 +12,9 @@ import numpy as np
 
 from constraints import vocabulary as words
 from constraints.errors import some_of
+from constraints.rule import apart_labels
 from hardware_profiles.units import format_size
+from planner.capabilities import limit_faults, refused_fields
 from planner.cost.batch import Ints
 from planner.cost.memory import kernel_group
 from planner.cost.usage import Usage, usage_of
@@ -38,12 +40,27 @@ def faults_of(
     if faults:
         return faults
 
+    faults += limit_faults(problem) + list(_group_faults(problem, placements))
+    kinds = list(dict.fromkeys(placement.sharding_type for placement in placements))
+    if len(kinds) > 1 and not problem.mixes_types:
+        faults.append(f"The job must keep to one sharding type, and has {some_of(kinds)}.")
+    by_use = problem.use_names_types
+    used = problem.use.allowed() if problem.use else words.PAIRS
+    permits = {"the hardware does not support": cluster.supported_pairs(), "`use` leaves out": used}
     collections: dict[Hashable, list[_Placed]] = defaultdict(list)
     for entry, table, placement in zip(problem.entries, traits, placements, strict=True):
         first = shard_array(placement, table.rows, table.dim, cluster)[0]
         placed = _Placed(entry, table, placement, Shard(*first.tolist()))
         collections[table.collection].append(placed)
-        broken = {**_rule_checks(problem, placed), **_kernel_checks(placed, on_cpu)}
+        broken = {
+            **_rule_checks(problem, placed, by_use),
+            **_kernel_checks(placed, cluster, on_cpu),
+        }
+        pair = (placement.sharding_type, placement.compute_kernel)
+        broken |= {
+            f"{who} this choice": pair in words.PAIRS and pair not in pairs
+            for who, pairs in permits.items()
+        }
         if entry.wrapper:
             objection = entry.wrapper.objection(placement.sharding_type, placement.compute_kernel)
             broken[str(objection)] = objection is not None
@@ -84,14 +101,18 @@ def _layout_faults(problem: Problem, placements: Sequence[Placement]) -> Iterato
             yield f"{entry.label!r}: its columns do not divide into {len(blocks)} equal blocks."
 
 
-def _rule_checks(problem: Problem, placed: _Placed) -> dict[str, bool]:
+def _rule_checks(problem: Problem, placed: _Placed, named_by_use: bool) -> dict[str, bool]:
     rule, sharder = placed.entry.rule, problem.sharder_of(placed.entry.table)
     kind, kernel = placed.placement.sharding_type, placed.placement.compute_kernel
     hosts = {rank // problem.cluster.local_world_size for rank in placed.placement.ranks}
     narrowest = min(rule.min_partition or 0, placed.traits.dim)
     offered = sharder.offered is None or kernel in sharder.offered.get(kind, ())
-    unasked = kind in sharder.on_request and not rule.sharding_types
+    unasked = kind in sharder.on_request and not (rule.sharding_types or named_by_use)
+    refused = refused_fields(rule, problem.cluster)
     return {
+        f"the hardware does not allow its rule's {some_of(refused)}": bool(refused),
+        "it has shards outside its rule's ranks": bool(rule.ranks)
+        and not set(placed.placement.ranks) <= set(rule.ranks or ()),
         "its rule does not allow this sharding type": kind not in (rule.sharding_types or [kind]),
         "its rule does not allow this kernel": kernel not in (rule.compute_kernels or [kernel]),
         "its shards are narrower than its min_partition": placed.first.columns < narrowest,
@@ -102,15 +123,15 @@ def _rule_checks(problem: Problem, placed: _Placed) -> dict[str, bool]:
     }
 
 
-def _kernel_checks(placed: _Placed, on_cpu: bool) -> dict[str, bool]:
+def _kernel_checks(placed: _Placed, cluster: Cluster, on_cpu: bool) -> dict[str, bool]:
     table, kind = placed.traits, placed.placement.sharding_type
     fused, first = placed.placement.compute_kernel != "dense", placed.first
-    fused_on_cpu = fused and on_cpu
+    fused_on_cpu, widest = fused and on_cpu, cluster.widest_fused_shard
     return {
         "data_parallel and the dense kernel go only with each other": fused
         == (kind == "data_parallel"),
-        f"a fused shard's width must be a multiple of 4 up to 2048, not {first.columns}": fused
-        and (first.columns % 4 > 0 or first.columns > 2048),
+        f"a fused shard's width must be a multiple of 4 up to {widest}, not {first.columns}": fused
+        and (first.columns % 4 > 0 or first.columns > widest),
         "an EmbeddingCollection does not support this type": table.sequence
         and kind not in words.SEQUENCE_TYPES,
         "on a CPU the dense kernel pools a sequence table's rows": table.sequence
@@ -125,6 +146,26 @@ def _kernel_checks(placed: _Placed, on_cpu: bool) -> dict[str, bool]:
         "FBGEMM has no bf16 output for CPUs": fused_on_cpu and table.output_dtype == "bf16",
         "a CPU shard must have under 2**31 - 1 rows": fused_on_cpu and first.rows >= 2**31 - 1,
     }
+
+
+def _group_faults(problem: Problem, placements: Sequence[Placement]) -> Iterator[str]:
+    local = problem.cluster.local_world_size
+    sharing: dict[tuple[str, str], dict[str, set[int]]] = defaultdict(dict)
+    apart: dict[str, dict[int, str]] = defaultdict(dict)
+    for entry, placement in zip(problem.entries, placements, strict=True):
+        if entry.rule.together:
+            sharing["device", entry.rule.together][entry.label] = set(placement.ranks)
+        if entry.wrapper and entry.wrapper.host_group is not None:
+            hosts = {rank // local for rank in placement.ranks}
+            sharing["host", entry.wrapper.host_group][entry.label] = hosts
+        for label in apart_labels(entry.rule):
+            for rank in sorted(apart[label].keys() & set(placement.ranks))[:1]:
+                both = f"{apart[label][rank]!r} and {entry.label!r}"
+                yield f"{both} must be apart, and share rank {rank}."
+            apart[label] |= dict.fromkeys(placement.ranks, entry.label)
+    for (unit, _), tables in sharing.items():
+        if len(set.union(*tables.values())) > 1:
+            yield f"{some_of(list(tables))} must lie together on one {unit}."
 
 
 def _mean_pooling_faults(tables: Sequence[_Placed]) -> Iterator[str]:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from constraints.vocabulary import OFFLOADED_KERNELS, Kernel, ShardingType
+from hardware_profiles.units import format_size
+from planner.candidates.bonds import Bonds
 from planner.cost.batch import Ints
 
 
@@ -55,6 +57,7 @@ class Candidate:
     leaves_empty: bool
     # If any chosen candidate has this key, every rank needs a piece of one that does.
     exchange: Hashable | None
+    bonds: Bonds | None
 
     @property
     def shards(self) -> int:
@@ -84,11 +87,31 @@ class Candidate:
         return not_earlier and self.width != other.width and self.group == other.group
 
 
+class Shortfall(NamedTuple):
+    missing_bytes: int
+    memory: str
+    choice: str
+
+    def __str__(self) -> str:
+        return (
+            f"it does not fit: at best, as {self.choice}, it lacks "
+            f"{format_size(self.missing_bytes)} of {self.memory} memory after the reserve"
+        )
+
+
 @dataclass(eq=False, slots=True)
 class Menu:
     """Tables that are alike, and their candidates."""
 
     tables: list[int]
     candidates: list[Candidate]
-    # Why the candidates that the rule asked for, and that are missing, are missing.
+    # Why those that the rule asked for, and that are not legal, are not.
     reasons: list[str]
+    # Set when there are legal candidates, and none of them fits.
+    shortfall: Shortfall | None = None
+    # Of one table, at the least: on devices, on hosts, and on both.
+    least_bytes: tuple[int, int, int] = (0, 0, 0)
+
+    @property
+    def bonds(self) -> Bonds | None:
+        return self.candidates[0].bonds

@@ -1,46 +1,16 @@
-"""Says in the user's terms why a problem has no plan."""
+"""The limits that a problem runs into, in the user's terms."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import chain, combinations
 
-from constraints.errors import some_of
+from constraints.errors import Conflict, some_of
 from hardware_profiles.units import format_size
+from planner.candidates.bonds import Region, regions_of
 from planner.candidates.candidate import Candidate, Menu
 from planner.candidates.pricing import BY_ROWS_WITH_MEAN
 from planner.problem import Problem
 
-
-def evident_conflicts(problem: Problem, menus: Sequence[Menu], in_order: bool) -> list[str]:
-    """Conflicts that need no search. Each alone proves that there is no plan."""
-    return list(_tables_without_candidates(problem, menus)) or [
-        *_switch_conflicts(problem, menus),
-        *_unsheltered_tables(problem, menus, in_order),
-        *_memory_shortfall(problem, menus),
-    ]
-
-
-def packing_conflicts(problem: Problem, menus: Sequence[Menu]) -> list[str]:
-    """What to say when only the search could show that there is no plan."""
-    largest = sorted(
-        menus, key=lambda menu: -min(c.device.full + c.host.full for c in menu.candidates)
-    )
-    conflicts = [
-        f"The allowed shards cannot be arranged within memory and the rules. The largest are "
-        f"those of {_names(problem, largest)}. {_MEMORY_REMEDY}"
-    ]
-    candidates = [candidate for menu in menus for candidate in menu.candidates]
-    for applies, limit in (
-        (any(c.switch and not _is_sequence(c) for c in candidates), _MEAN_LIMIT),
-        (any(c.switch and _is_sequence(c) for c in candidates), _WIDTH_LIMIT),
-        (any(c.leaves_empty for c in candidates), _EMPTY_LIMIT),
-        (any(c.exchange for c in candidates), _OUTPUT_LIMIT),
-    ):
-        if applies:
-            conflicts.append(f"This limit may take part: {limit}.")
-    return conflicts
-
-
-_MEMORY_REMEDY = "Allow more sharding types or kernels, lower the reserve, or add memory."
 _MEAN_LIMIT = (
     "a mean-pooled table that is split by rows makes torchrec compute wrong outputs for every "
     "table of its collection that is not row_wise or table_row_wise"
@@ -55,47 +25,86 @@ _OUTPUT_LIMIT = (
     "with a 16-bit output_dtype and no quantised communication, each sharding type in use needs "
     "a shard on every rank, as row_wise and data_parallel always have"
 )
+_MEMORIES = ("device", "host", "device and host")
 
 
-def _tables_without_candidates(problem: Problem, menus: Sequence[Menu]) -> Iterator[str]:
-    for menu in menus:
-        if menu.candidates:
-            continue
-        rule = problem.entries[menu.tables[0]].rule
-        limits = [
-            f"{field}={list(value) if isinstance(value, tuple) else value}"
-            for field in ("sharding_types", "compute_kernels", "min_partition", "enforce_hbm")
-            if (value := getattr(rule, field))
-        ]
-        remedy = f" Relax its rule: {', '.join(limits)}." if limits else ""
-        yield f"{_names(problem, [menu])} cannot be placed: {'; '.join(menu.reasons)}.{remedy}"
+def evident_conflict(problem: Problem, menus: Sequence[Menu], in_order: bool) -> Conflict | None:
+    """One that needs no search, and alone proves that there is no plan."""
+    found = chain(
+        _tables_without_candidates(problem, menus),
+        _switch_conflicts(problem, menus),
+        _unsheltered_tables(problem, menus, in_order),
+        _together_and_apart(problem, menus),
+        _memory_shortfalls(problem, menus),
+    )
+    return next(found, None)
 
 
-def _switch_conflicts(problem: Problem, menus: Sequence[Menu]) -> Iterator[str]:
+def packing_conflict(problem: Problem, menus: Sequence[Menu]) -> Conflict:
+    """What to say when only the search could show that there is no plan."""
+    hardest = sorted(
+        menus, key=lambda m: (not m.bonds, -min(c.device.full + c.host.full for c in m.candidates))
+    )
+    cluster, tables = problem.cluster, _labels(problem, hardest)
+    unit, room = "device", cluster.usable_device_bytes()
+    if cluster.device == "cpu":
+        unit, room = "host", cluster.usable_host_bytes()
+    text = (
+        f"The allowed shards cannot be arranged within the rules on {len(room)} {unit}(s) with up "
+        f"to {format_size(max(room))} after the reserve. The hardest to place are "
+        f"{some_of(tables)}."
+    )
+    candidates = [candidate for menu in menus for candidate in menu.candidates]
+    for applies, limit in (
+        (any(c.switch and not _is_sequence(c) for c in candidates), _MEAN_LIMIT),
+        (any(c.switch and _is_sequence(c) for c in candidates), _WIDTH_LIMIT),
+        (any(c.leaves_empty for c in candidates), _EMPTY_LIMIT),
+        (any(c.exchange for c in candidates), _OUTPUT_LIMIT),
+    ):
+        if applies:
+            text += f" This limit may take part: {limit}."
+    return Conflict(text, tables=tables)
+
+
+def _tables_without_candidates(problem: Problem, menus: Sequence[Menu]) -> Iterator[Conflict]:
+    empty = [menu for menu in menus if not menu.candidates]
+    if not empty:
+        return
+    worst = max(empty, key=lambda menu: menu.shortfall.missing_bytes if menu.shortfall else 2**63)
+    reasons = [str(worst.shortfall)] * bool(worst.shortfall) + worst.reasons
+    own = _labels(problem, [worst])
+    others = _labels(problem, [menu for menu in empty if menu is not worst])
+    yield Conflict(
+        f"{some_of(own)} cannot be placed: {'; '.join(reasons)}."
+        + (f" Nor can {some_of(others)}." if others else ""),
+        tables=own + others,
+        missing_bytes=worst.shortfall.missing_bytes if worst.shortfall else None,
+    )
+
+
+def _switch_conflicts(problem: Problem, menus: Sequence[Menu]) -> Iterator[Conflict]:
     bound: dict[Hashable, list[tuple[Menu, set[int]]]] = defaultdict(list)
     for menu in menus:
-        switches = [candidate.switch for candidate in menu.candidates if candidate.switch]
-        if len(switches) == len(menu.candidates):
+        if all(candidate.switch for candidate in menu.candidates):
+            switches = [candidate.switch for candidate in menu.candidates if candidate.switch]
             bound[switches[0][0]].append((menu, {value for _, value in switches}))
     for members in bound.values():
         if set.intersection(*(values for _, values in members)):
             continue
         if _is_sequence(members[0][0].candidates[0]):
-            yield (
-                f"{_names(problem, [menu for menu, _ in members])} must be column_wise with no "
-                f"width in common, but {_WIDTH_LIMIT}. Relax their sharding_types or min_partition."
-            )
+            tables = _labels(problem, [menu for menu, _ in members])
+            text = f"{some_of(tables)} must be column_wise with no width in common"
+            yield Conflict(f"{text}, but {_WIDTH_LIMIT}.", tables=tables)
             continue
-        by_rows = [menu for menu, values in members if values == {BY_ROWS_WITH_MEAN}]
-        others = [menu for menu, values in members if BY_ROWS_WITH_MEAN not in values]
-        yield (
-            f"{_names(problem, by_rows)} must be split by rows and {_names(problem, others)} "
-            f"cannot be, but {_MEAN_LIMIT}. Relax their sharding_types, or move the mean-pooled "
-            "tables to a collection of their own."
-        )
+        by_rows = _labels(problem, [m for m, values in members if values == {BY_ROWS_WITH_MEAN}])
+        others = _labels(problem, [m for m, values in members if BY_ROWS_WITH_MEAN not in values])
+        text = f"{some_of(by_rows)} must be split by rows and {some_of(others)} cannot be"
+        yield Conflict(f"{text}, but {_MEAN_LIMIT}.", tables=by_rows + others)
 
 
-def _unsheltered_tables(problem: Problem, menus: Sequence[Menu], in_order: bool) -> Iterator[str]:
+def _unsheltered_tables(
+    problem: Problem, menus: Sequence[Menu], in_order: bool
+) -> Iterator[Conflict]:
     for menu in menus:
         if all(candidate.leaves_empty for candidate in menu.candidates) and not any(
             companion.shelters(candidate, in_order)
@@ -103,33 +112,50 @@ def _unsheltered_tables(problem: Problem, menus: Sequence[Menu], in_order: bool)
             for companion in other.candidates
             for candidate in menu.candidates
         ):
-            yield (
-                f"{_names(problem, [menu])} has too few rows to give some to every rank, and "
-                f"{_EMPTY_LIMIT}. Allow it data_parallel or table_wise."
-            )
+            tables = _labels(problem, [menu])
+            text = f"{some_of(tables)} has too few rows to give some to every rank"
+            yield Conflict(f"{text}, and {_EMPTY_LIMIT}.", tables=tables)
 
 
-def _memory_shortfall(problem: Problem, menus: Sequence[Menu]) -> Iterator[str]:
-    device = sum(problem.cluster.usable_device_bytes())
-    host = sum(problem.cluster.usable_host_bytes())
-    for memory, on_device, on_host in (("device", 1, 0), ("host", 0, 1), ("device and host", 1, 1)):
-        least = {
-            menu: min(
-                (c.device.total * on_device + c.host.total * on_host) * c.pieces
-                for c in menu.candidates
-            )
-            for menu in menus
-        }
-        need = sum(size * len(menu.tables) for menu, size in least.items())
-        have = device * on_device + host * on_host
-        if need > have:
-            yield (
-                f"The tables need at least {format_size(need)} of {memory} memory, and there is "
-                f"{format_size(have)} after the reserve: {format_size(need - have)} short. The "
-                f"largest are {_names(problem, sorted(menus, key=lambda menu: -least[menu]))}. "
-                f"{_MEMORY_REMEDY}"
-            )
-            return
+def _together_and_apart(problem: Problem, menus: Sequence[Menu]) -> Iterator[Conflict]:
+    apart: dict[str, list[Menu]] = defaultdict(list)
+    for menu in menus:
+        for label, _ in menu.bonds.apart if menu.bonds else ():
+            apart[label].append(menu)
+    for label, members in apart.items():
+        rules = [problem.entries[menu.tables[0]].rule for menu in members]
+        grouped = [(menu, r.together) for menu, r in zip(members, rules, strict=True) if r.together]
+        for (one, group), (other, its_group) in combinations(grouped, 2):
+            if group == its_group:
+                tables = _labels(problem, [one, other])
+                text = f"must be both together ({group!r}) and apart ({label!r})"
+                yield Conflict(f"{some_of(tables)} {text}.", tables=tables)
+
+
+def _memory_shortfalls(problem: Problem, menus: Sequence[Menu]) -> Iterator[Conflict]:
+    cluster = problem.cluster
+    devices, hosts = cluster.usable_device_bytes(), cluster.usable_host_bytes()
+    everything = Region(list(range(len(menus))), None, cluster.world_size)
+    for members, pins, size in (*regions_of([menu.bonds for menu in menus]), everything):
+        ranks = pins or range(cluster.world_size)
+        near = {rank // cluster.local_world_size for rank in ranks}
+        most_hosts = len(near) if size == len(ranks) else 1
+        device = sum(sorted(devices[rank] for rank in ranks)[-size:])
+        host = sum(sorted(hosts[index] for index in near)[-most_hosts:])
+        for which, have in enumerate((device, host, device + host)):
+            need = sum(menus[m].least_bytes[which] * len(menus[m].tables) for m in members)
+            if need > have:
+                by_size = sorted((menus[m] for m in members), key=lambda m: -m.least_bytes[which])
+                tables = _labels(problem, by_size)
+                where = "" if size == cluster.world_size else f" on the {size} rank(s) open to them"
+                yield Conflict(
+                    f"{len(tables)} table(s) need at least {format_size(need)} of "
+                    f"{_MEMORIES[which]} memory, and there is {format_size(have)}{where} after the "
+                    f"reserve: {format_size(need - have)} short. The largest are "
+                    f"{some_of(tables)}.",
+                    tables=tables,
+                    missing_bytes=need - have,
+                )
 
 
 def _is_sequence(candidate: Candidate) -> bool:
@@ -137,5 +163,5 @@ def _is_sequence(candidate: Candidate) -> bool:
     return candidate.switch is not None and candidate.switch[1] == candidate.width > 1
 
 
-def _names(problem: Problem, menus: Sequence[Menu]) -> str:
-    return some_of([problem.entries[table].label for menu in menus for table in menu.tables])
+def _labels(problem: Problem, menus: Sequence[Menu]) -> list[str]:
+    return [problem.entries[table].label for menu in menus for table in menu.tables]

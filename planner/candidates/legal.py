@@ -1,19 +1,19 @@
 """Which sharding types, kernels and widths one table may use. docs/safety.md has the evidence."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
 from constraints import vocabulary as words
-from constraints.vocabulary import Kernel, ShardingType
-from planner.problem import Cluster, Sharder
+from constraints.use import pairs_among
+from constraints.vocabulary import Kernel, Pair, ShardingType
+from planner.candidates.bonds import Bonds
+from planner.problem import Cluster, Problem, Sharder
 from planner.traits import Traits
 from planner.wrapper import Wrapper
 
 _USUAL_NARROWEST = 32
 _FUSED_WIDTH_STEP = 4
-_FUSED_WIDEST = 2048
 _MOST_CPU_ROWS = 2**31 - 2
 _CPU_OPTIMIZERS = ("sgd", "adagrad", "rowwise_adagrad")
 
@@ -32,7 +32,10 @@ class Request:
     sharding_types: tuple[ShardingType, ...] | None
     compute_kernels: tuple[Kernel, ...] | None
     min_partition: int | None
+    bonds: Bonds | None
     wrapper: Wrapper | None
+    # The module, if it has a sharder of its own.
+    own_sharder: str | None
     # Facts about the table's collection.
     beside_mean: bool
     awkward_feature: str | None
@@ -41,22 +44,43 @@ class Request:
     position: int
 
 
+@dataclass(frozen=True)
+class Permit:
+    """What the hardware supports, and what the job uses of that."""
+
+    supported: tuple[Pair, ...]
+    used: tuple[Pair, ...]
+    # Whether `use` narrows the types, which asks for them just as a rule does.
+    names_types: bool
+
+
+def permit_of(problem: Problem) -> Permit:
+    supported = problem.cluster.supported_pairs()
+    used = supported
+    if problem.use:
+        used = tuple(pair for pair in problem.use.allowed() if pair in supported)
+    return Permit(supported, used, problem.use_names_types)
+
+
 def options_of(
-    request: Request, sharder: Sharder, cluster: Cluster, last_resort: bool
+    request: Request, sharder: Sharder, permit: Permit, cluster: Cluster, last_resort: bool
 ) -> tuple[list[Option], list[str]]:
     """The legal options, simplest first, and the reasons against the others that were asked for."""
     options, reasons = [], []
-    for kind, kernel in _asked_for(request):
+    asked = pairs_among(request.sharding_types, request.compute_kernels)
+    by_name = bool(request.sharding_types) or permit.names_types
+    for kind, kernel in (pair for pair in asked if pair in permit.used):
         reason = (
             (request.wrapper and request.wrapper.objection(kind, kernel))
-            or _sharder_objection(request, sharder, kind, kernel)
+            or _sharder_objection(sharder, by_name, kind, kernel)
+            or (request.bonds and request.bonds.objection(kind, cluster))
             or _type_objection(request, cluster, kind)
             or _kernel_objection(request.traits, cluster, kind, kernel)
         )
-        widths = [] if reason else _widths(request, kind, kernel, last_resort)
+        widths = [] if reason else _widths(request, cluster, kind, kernel, last_resort)
         options += [Option(kind, kernel, width) for width in widths]
         if not widths:
-            reasons.append(reason or _width_objection(request, kind))
+            reasons.append(reason or _width_objection(request, cluster, kind))
     if (
         request.traits.sequence
         and not last_resort
@@ -64,28 +88,20 @@ def options_of(
     ):
         # It works only on CUDA, so it is kept for jobs that have no other way.
         options = [option for option in options if option.kernel != "dense"]
-    if not options and not reasons:
+    if not asked:
         reasons.append("data_parallel and the dense kernel go only with each other")
+    elif not set(asked) & set(permit.used):
+        limit = "`use`" if set(asked) & set(permit.supported) else "the hardware"
+        reasons.append(f"{limit} allows none of the types and kernels that its rules do")
     return options, list(dict.fromkeys(reasons))
 
 
-def _asked_for(request: Request) -> Iterator[tuple[ShardingType, Kernel]]:
-    for kind in words.SHARDING_TYPES:
-        for kernel in words.KERNELS:
-            if (
-                (kind == "data_parallel") == (kernel == "dense")
-                and kind in (request.sharding_types or [kind])
-                and kernel in (request.compute_kernels or [kernel])
-            ):
-                yield kind, kernel
-
-
 def _sharder_objection(
-    request: Request, sharder: Sharder, kind: ShardingType, kernel: Kernel
+    sharder: Sharder, by_name: bool, kind: ShardingType, kernel: Kernel
 ) -> str | None:
     if sharder.offered is None:
         return None
-    if kind not in sharder.offered or (kind in sharder.on_request and not request.sharding_types):
+    if kind not in sharder.offered or (kind in sharder.on_request and not by_name):
         return f"the sharder does not offer {kind}"
     return None if kernel in sharder.offered[kind] else f"the sharder does not offer {kernel}"
 
@@ -136,7 +152,9 @@ def _kernel_objection(
     return None
 
 
-def _widths(request: Request, kind: ShardingType, kernel: Kernel, last_resort: bool) -> list[int]:
+def _widths(
+    request: Request, cluster: Cluster, kind: ShardingType, kernel: Kernel, last_resort: bool
+) -> list[int]:
     dim = request.traits.dim
     if kernel == "dense":
         return [dim]
@@ -144,15 +162,15 @@ def _widths(request: Request, kind: ShardingType, kernel: Kernel, last_resort: b
     if kind in words.COLUMN_SPLIT_TYPES:
         usual = _FUSED_WIDTH_STEP if last_resort else _USUAL_NARROWEST
         narrowest = min(dim, request.min_partition or usual)
-    return [width for width in _fused_widths(dim) if width >= narrowest]
+    return [width for width in _fused_widths(dim, cluster.widest_fused_shard) if width >= narrowest]
 
 
 @cache
-def _fused_widths(dim: int) -> list[int]:
-    return [width for width in range(_FUSED_WIDEST, 0, -_FUSED_WIDTH_STEP) if dim % width == 0]
+def _fused_widths(dim: int, widest: int) -> list[int]:
+    return [width for width in range(widest, 0, -_FUSED_WIDTH_STEP) if dim % width == 0]
 
 
-def _width_objection(request: Request, kind: ShardingType) -> str:
+def _width_objection(request: Request, cluster: Cluster, kind: ShardingType) -> str:
     dim = request.traits.dim
     if dim % _FUSED_WIDTH_STEP:
         return (
@@ -160,4 +178,5 @@ def _width_objection(request: Request, kind: ShardingType) -> str:
             "(pad embedding_dim, or use data_parallel:dense)"
         )
     remedy = "lower min_partition" if kind in words.COLUMN_SPLIT_TYPES else "use column_wise"
-    return f"its width {dim} is over the {_FUSED_WIDEST} that a fused shard may have ({remedy})"
+    widest = cluster.widest_fused_shard
+    return f"its width {dim} is over the {widest} that a fused shard may have ({remedy})"

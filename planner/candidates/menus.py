@@ -2,46 +2,77 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
-import numpy as np
-
-from hardware_profiles.units import format_size
+from constraints.vocabulary import PAIRS
+from planner.candidates.bonds import bonds_of
 from planner.candidates.candidate import Candidate, Menu
-from planner.candidates.legal import Option, Request, options_of
+from planner.candidates.legal import Option, Request, options_of, permit_of
 from planner.candidates.pricing import leaves_empty, priced
-from planner.cost.batch import Ints
+from planner.candidates.room import Room
 from planner.problem import Cluster, Problem
 from planner.traits import Traits, feature_names
 
+_Alike = dict[Request, list[int]]
 
-def menus_of(problem: Problem, traits: Sequence[Traits], last_resort: bool) -> list[Menu]:
-    """`last_resort` adds candidates that are used only when no plan exists without them."""
-    cluster = problem.cluster
-    alike: dict[Request, list[int]] = defaultdict(list)
+
+class MenuCache:
+    """Keeps the work on each request, for problems that differ in rules, memory or ranks."""
+
+    def __init__(self) -> None:
+        self._legal: dict[Hashable, dict[Request, Menu]] = defaultdict(dict)
+        self._fitting: dict[Hashable, dict[Request, Menu]] = defaultdict(dict)
+        # How many candidates it took.
+        self.priced = self.fitted = 0
+
+    def menus(self, problem: Problem, alike: _Alike, last_resort: bool) -> list[Menu]:
+        cluster, permit = problem.cluster, permit_of(problem)
+        legal = self._legal[permit, last_resort, cluster.world_size, cluster.local_world_size]
+        new = [request for request in alike if request not in legal]
+        sharders = (problem.sharder_of(problem.entries[alike[r][0]].table) for r in new)
+        found = [
+            options_of(request, sharder, permit, cluster, last_resort)
+            for request, sharder in zip(new, sharders, strict=True)
+        ]
+        candidates = priced(new, [options for options, _ in found], cluster)
+        for request, own, (_, reasons) in zip(new, candidates, found, strict=True):
+            legal[request] = Menu([], own, reasons)
+            self.priced += len(own)
+
+        fitting, room = self._fitting[permit, last_resort, cluster], Room(cluster)
+        menus = []
+        for request, tables in alike.items():
+            if (menu := fitting.get(request)) is None:
+                menu = fitting[request] = room.narrowed(legal[request])
+                self.fitted += len(legal[request].candidates)
+            menus.append(replace(menu, tables=tables))
+        return menus
+
+
+def menus_of(
+    problem: Problem,
+    traits: Sequence[Traits],
+    last_resort: bool,
+    *,
+    twins: bool = False,
+    cache: MenuCache | None = None,
+) -> list[Menu]:
+    """`last_resort` adds candidates that are used only when no plan exists without them.
+
+    `twins` keeps those whose shards a simpler type also gives.
+    """
+    alike: _Alike = defaultdict(list)
     for index, request in enumerate(_requests(problem, traits)):
         alike[request].append(index)
-    options, reasons = [], []
-    for request, tables in alike.items():
-        sharder = problem.sharder_of(problem.entries[tables[0]].table)
-        legal, against = options_of(request, sharder, cluster, last_resort)
-        options.append(legal)
-        reasons.append(against)
-
-    room = _Room(cluster)
-    menus = []
-    for tables, candidates, against in zip(
-        alike.values(), priced(list(alike), options, cluster), reasons, strict=True
-    ):
-        fitting = [candidate for candidate in candidates if room.fits(candidate)]
-        if len(fitting) < len(candidates):
-            against.insert(0, room.shortfall([c for c in candidates if c not in fitting]))
-        menus.append(Menu(tables, fitting, against))
-    _drop_twins(menus, cluster, ruled=any(request.sharding_types for request in alike))
+    menus = (cache or MenuCache()).menus(problem, alike, last_resort)
+    if not twins:
+        ruled = permit_of(problem).used != PAIRS or any(r.sharding_types or r.bonds for r in alike)
+        _drop_twins(menus, problem.cluster, ruled)
     return menus
 
 
 def _requests(problem: Problem, traits: Sequence[Traits]) -> list[Request]:
-    cluster = problem.cluster
+    cluster, bonds = problem.cluster, bonds_of(problem)
     collections: dict[Hashable, list[int]] = defaultdict(list)
     for index, table in enumerate(traits):
         collections[table.collection].append(index)
@@ -57,7 +88,8 @@ def _requests(problem: Problem, traits: Sequence[Traits]) -> list[Request]:
         mixed_output_dtypes = len({traits[index].output_dtype for index in members}) > 1
         position, previous = 0, None
         for index in members:
-            table, rule = traits[index], problem.entries[index].rule
+            table, entry = traits[index], problem.entries[index]
+            rule, module = entry.rule, entry.table.module
             gaps = [
                 leaves_empty(table.rows, n) for n in (cluster.world_size, cluster.local_world_size)
             ]
@@ -68,62 +100,15 @@ def _requests(problem: Problem, traits: Sequence[Traits]) -> list[Request]:
                 sharding_types=rule.sharding_types,
                 compute_kernels=rule.compute_kernels,
                 min_partition=rule.min_partition,
-                wrapper=problem.entries[index].wrapper,
+                bonds=bonds[index],
+                wrapper=entry.wrapper,
+                own_sharder=module if module in problem.module_sharders else None,
                 beside_mean=beside_mean,
                 awkward_feature=awkward_feature,
                 mixed_output_dtypes=mixed_output_dtypes,
                 position=position,
             )
     return [requests[index] for index in range(len(traits))]
-
-
-class _Room:
-    """Tests a candidate against an otherwise empty cluster."""
-
-    def __init__(self, cluster: Cluster) -> None:
-        self._device = np.array(cluster.usable_device_bytes())
-        self._least_device = int(self._device.min())
-        self._host = cluster.usable_host_bytes()
-        self._all_hosts, self._largest_host = sum(self._host), max(self._host)
-        self._local = cluster.local_world_size
-
-    def fits(self, candidate: Candidate) -> bool:
-        return self._host_missing(candidate) <= 0 and (
-            candidate.device.full * candidate.pieces <= self._least_device
-            or self._places(candidate).sum() >= candidate.pieces
-        )
-
-    def shortfall(self, candidates: Sequence[Candidate]) -> str:
-        """What the candidate that comes closest to fitting lacks."""
-        missing, memory, closest = min(
-            (
-                max((self._device_missing(c), "device", c), (self._host_missing(c), "host", c))
-                for c in candidates
-            ),
-            key=lambda found: found[0],
-        )
-        return (
-            f"it does not fit: at best, as {closest.sharding_type}:{closest.kernel}, it lacks "
-            f"{format_size(missing)} of {memory} memory after the reserve"
-        )
-
-    def _places(self, candidate: Candidate) -> Ints:
-        """How many pieces each rank, host or world can hold."""
-        needs = candidate.device.by_rank()
-        copies = self._device.reshape(-1, candidate.span) // np.maximum(needs, 1)
-        return np.asarray(np.where(needs > 0, copies, candidate.pieces).min(axis=1))
-
-    def _device_missing(self, candidate: Candidate) -> int:
-        room = self._device.reshape(-1, candidate.span)
-        stacked = -(-candidate.pieces // len(room))
-        missing = np.sort((candidate.device.by_rank() * stacked - room).max(axis=1))
-        return int(missing[min(candidate.pieces, len(room)) - 1])
-
-    def _host_missing(self, candidate: Candidate) -> int:
-        missing = candidate.host.total * candidate.pieces - self._all_hosts
-        if candidate.span <= self._local:
-            return max(missing, candidate.host.total - self._largest_host)
-        return missing
 
 
 def _drop_twins(menus: Sequence[Menu], cluster: Cluster, ruled: bool) -> None:

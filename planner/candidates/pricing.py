@@ -28,6 +28,8 @@ def leaves_empty(rows: int, span: int) -> bool:
 def priced(
     requests: Sequence[Request], options: Sequence[Sequence[Option]], cluster: Cluster
 ) -> list[list[Candidate]]:
+    if not requests:
+        return []
     kinds: list[ShardKind] = []
     starts = []
     for index, (request, offered) in enumerate(zip(requests, options, strict=True)):
@@ -76,6 +78,7 @@ def priced(
                 switch=_switch(request, Option(kind, kernel, width)),
                 leaves_empty=kind in ROW_SPLIT_TYPES and leaves_empty(table.rows, span),
                 exchange=(table.collection, kind) if exchanged else None,
+                bonds=request.bonds,
             )
         )
     return candidates

@@ -12,10 +12,10 @@ from constraints.schema import Frozen, describe
 from planner.io.text_file import read_text
 from planner.options import SolveOptions
 from planner.problem import Problem
-from planner.result import Placement, Result
+from planner.result import Placement, PolicyOutcome, Result
 from planner.verify import faults_of
 
-FORMAT_VERSION: Final = 1
+FORMAT_VERSION: Final = 2
 _MOST_MIB = 512
 _EDITED = "The file was edited after it was saved, so its lower bound no longer counts."
 
@@ -24,13 +24,15 @@ class PlanFile(Frozen):
     """A sharding plan by shardplan, with the inputs that it was made from."""
 
     format: Literal["shardplan"]
-    format_version: Literal[1]
+    # Version 2 only added fields, each with a default.
+    format_version: Literal[1, 2]
     step_ms: float = Field(ge=0, description="Estimated. It is computed again on loading.")
     lower_bound_ms: float = Field(ge=0)
     warnings: tuple[str, ...]
     placements: tuple[Placement, ...]
     problem: Problem
     options: SolveOptions
+    policy: PolicyOutcome | None = None
     checksum: str = Field(description="Of the rest of the file. It tells when the file was edited.")
 
 
@@ -40,7 +42,9 @@ def json_schema() -> dict[str, Any]:
 
 
 def fingerprint_of(result: Result) -> str:
-    return _digest([_plain(result.problem), [_plain(one) for one in result.placements]])
+    """What the rules come to counts, and not how they were keyed."""
+    problem = result.problem.model_copy(update={"rules": ()})
+    return _digest([_plain(problem), [_plain(one) for one in result.placements]])
 
 
 def dumps(result: Result, step_ms: float) -> str:
@@ -53,6 +57,7 @@ def dumps(result: Result, step_ms: float) -> str:
         "placements": [_plain(placement) for placement in result.placements],
         "problem": _plain(result.problem),
         "options": result.options.model_dump(mode="json"),
+        **({"policy": _plain(result.policy)} if result.policy else {}),
     }
     return _laid_out({**document, "checksum": _digest(document)}, "") + "\n"
 
@@ -83,6 +88,7 @@ def load(text_or_path: str | bytes | os.PathLike[str]) -> Result:
     return Result(
         problem=file.problem,
         options=file.options,
+        policy=file.policy,
         placements=file.placements,
         lower_bound_ms=file.lower_bound_ms if intact else 0.0,
         warnings=file.warnings if intact else (*file.warnings, _EDITED),

@@ -12,8 +12,8 @@ from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ShardingPlan, ShardingPlanner
 
 from constraints import errors
-from planner.assemble import RESERVED_SHARE
 from planner.problem import Problem
+from planner.reserve import RESERVED_SHARE
 
 __all__ = ["ShardingPlan", "ShardingPlanner", "get_default_sharders"]
 

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from ortools.sat.python import cp_model
 from ortools.sat.python.cp_model import LinearExpr
 
+from planner.candidates.bonds import Window
 from planner.solver.layout import Layout
 from planner.solver.variables import Piece, Variables
 
@@ -81,6 +82,30 @@ def add_exchanges(model: cp_model.CpModel, variables: Variables, rest: Layout) -
         for start in range(0, rest.space.world, pieces[0].candidate.span):
             if start not in reached[key]:
                 model.add(_total(by_start[start]) >= in_use)
+
+
+def add_groups(model: cp_model.CpModel, variables: Variables) -> None:
+    """Among the tables to decide. The others have already closed sites to them."""
+    # By window, then by its position.
+    in_window: dict[Window, dict[int | None, list[Piece]]] = defaultdict(lambda: defaultdict(list))
+    # By label and rank, then by table.
+    on_rank: dict[tuple[str, int], dict[int | None, list[Piece]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
+    for piece in variables.pieces:
+        if bonds := piece.candidate.bonds:
+            for window in bonds.windows:
+                in_window[window][piece.start // window.size].append(piece)
+            for label, _ in bonds.apart:
+                for rank in range(piece.start, piece.start + piece.candidate.span):
+                    on_rank[label, rank][bonds.identity].append(piece)
+    for rivals in (*in_window.values(), *on_rank.values()):
+        if len(rivals) > 1:
+            present = [model.new_bool_var("") for _ in rivals]
+            model.add_at_most_one(present)
+            for pieces, is_present in zip(rivals.values(), present, strict=True):
+                model.add(_total(pieces) == 0).only_enforce_if(~is_present)
+                variables.hint_presence(is_present, pieces)
 
 
 def cache_padding_by_rank(

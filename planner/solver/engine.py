@@ -1,16 +1,17 @@
 """Runs CP-SAT within a budget of work, so that a search repeats exactly."""
 
+import copy
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from ortools.sat import sat_parameters_pb2
 from ortools.sat.python import cp_model
 
-from constraints.errors import InputError, TimeLimitError, suggestion
+from constraints.errors import InputError, TimeLimitError
 from planner.options import SolveOptions
+from planner.solver.parameters import checked_as_text
 
 # Work is counted in CP-SAT's deterministic seconds. These leave out building and loading a
 # model, and count too little for conflicts among variables with wide domains.
@@ -23,16 +24,6 @@ SOLVED = (cp_model.OPTIMAL, cp_model.FEASIBLE)
 # For small models, on which a thorough presolve costs more than it saves.
 LIGHT = {"symmetry_level": 0, "cp_model_probing_level": 0, "max_presolve_iterations": 1}
 
-_KEPT_FOR_OURSELVES = {
-    "max_time_in_seconds": "time_limit",
-    "max_deterministic_time": "effort",
-    "num_workers": "workers",
-    "num_search_workers": "workers",
-    "random_seed": "seed",
-    "relative_gap_limit": "gap",
-    "absolute_gap_limit": "gap",
-}
-
 
 class Engine:
     def __init__(self, options: SolveOptions, progress: Callable[[float, float], None]) -> None:
@@ -40,9 +31,17 @@ class Engine:
         self.options = options
         self.work = 0.0
         self.cut_short = False
+        self._most_work = math.inf
         self._deadline = time.monotonic() + options.time_limit
-        self._user_parameters = _parameters_as_text(options.solver)
+        self._user_parameters = checked_as_text(options.solver)
         self._progress, self._figures = progress, (math.inf, 0.0)
+
+    def for_any_plan(self, work: float) -> "Engine":
+        """One that is content with the first plan, and out of time once it has spent `work`."""
+        brief = copy.copy(self)
+        brief.options = self.options.model_copy(update={"gap": 1.0})
+        brief.work, brief._most_work = 0.0, work
+        return brief
 
     def report(self, cost_ms: float, bound_ms: float) -> None:
         self._figures = (cost_ms, bound_ms)
@@ -56,7 +55,9 @@ class Engine:
 
     def out_of_time(self) -> bool:
         self._progress(*self._figures)
-        self.cut_short = self.cut_short or time.monotonic() >= self._deadline
+        self.cut_short = (
+            self.cut_short or time.monotonic() >= self._deadline or self.work >= self._most_work
+        )
         return self.cut_short
 
     def run(
@@ -108,21 +109,3 @@ def _solve_interruptibly(
             solver.stop_search()
             finished.wait(_SIGNAL_POLL_SECONDS)
     return statuses[0]
-
-
-def _parameters_as_text(given: Mapping[str, bool | int | float | str]) -> str:
-    parameters = sat_parameters_pb2.SatParameters()
-    known = parameters.DESCRIPTOR.fields_by_name
-    for name, value in given.items():
-        place = f"SolveOptions.solver[{name!r}]"
-        if name in _KEPT_FOR_OURSELVES:
-            raise InputError(f"{place}: set SolveOptions.{_KEPT_FOR_OURSELVES[name]} instead.")
-        if name == "fix_variables_to_their_hinted_value" or name.startswith("debug_"):
-            raise InputError(f"{place}: it would make the proofs false or crash. Leave it out.")
-        if name not in known:
-            raise InputError(f"{place}: CP-SAT has no such parameter. {suggestion(name, known)}")
-        try:
-            setattr(parameters, name, value)
-        except (TypeError, ValueError, AttributeError) as error:
-            raise InputError(f"{place}: {value!r} does not suit it: {error}") from None
-    return str(parameters)

@@ -1,14 +1,15 @@
 """Places given picks, largest first, to give CP-SAT a valid plan to start from."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from random import Random
 
 from planner.candidates.candidate import Candidate
 from planner.cost.batch import Floats
 from planner.solver.engine import Engine
-from planner.solver.layout import Layout
+from planner.solver.layout import Layout, layout_of
 from planner.solver.sites import fit
 from planner.solver.space import Choice, Space
 
@@ -28,12 +29,16 @@ class Recipe:
     target_ms: float | None = None
     # Sizes are sorted as if they were off by up to this share.
     noise: float = 0.0
+    # Tables that are already placed.
+    fixed: Mapping[int, Choice] = field(default_factory=dict)
 
 
 class Greedy:
-    def __init__(self, space: Space, recipe: Recipe) -> None:
+    def __init__(self, space: Space, recipe: Recipe, within_target: bool = False) -> None:
+        """`within_target` takes any candidate that keeps to the target over one that does not."""
+        self._overshoot_price = 1e12 if within_target else 1.0
         self._space, self._recipe = space, recipe
-        self._layout = Layout(space)
+        self._layout = layout_of(space, recipe.fixed.items())
         self._target_ms = recipe.target_ms
         self._pieces_tried = 0
 
@@ -58,7 +63,8 @@ class Greedy:
                 return False, -pick.span, -(ms + memory) * blur[pick]
             return False, pick.span < space.world, -max(ms, memory) * blur[pick]
 
-        for table in sorted(range(len(picks)), key=urgency):
+        order = sorted((t for t in range(len(picks)) if t not in recipe.fixed), key=urgency)
+        for table in _bonded_first(order, picks, recipe.ms_per_byte, space.world):
             choice = self._choose(table, picks[table])
             if choice is None or engine.out_of_time():
                 return None
@@ -88,4 +94,24 @@ class Greedy:
 
     def _fit(self, candidate: Candidate) -> tuple[Choice | None, float]:
         self._pieces_tried += candidate.pieces * (1 + len(self._layout.caches))
-        return fit(self._layout, candidate, self._target_ms, self._recipe.ms_per_byte)
+        # The first table of a group chooses for all, so it must not squeeze into a gap.
+        target_ms = None if candidate.bonds and candidate.bonds.windows else self._target_ms
+        choice, overshoot = fit(self._layout, candidate, target_ms, self._recipe.ms_per_byte)
+        return choice, overshoot * self._overshoot_price
+
+
+def _bonded_first(
+    order: list[int], picks: Sequence[Candidate], ms_per_byte: float, world: int
+) -> list[int]:
+    """Those with the fewest ranks to choose from lead, then each group in a row, largest first."""
+    bonded = {t: bonds for t in order if (bonds := picks[t].bonds) and not picks[t].leaves_empty}
+    sizes: dict[Hashable, float] = defaultdict(float)
+    groups = {
+        table: bonds.windows[-1] if bonds.windows else table for table, bonds in bonded.items()
+    }
+    for table, group in groups.items():
+        pick = picks[table]
+        sizes[group] += (min(pick.ms) + ms_per_byte * pick.device.full) * pick.pieces
+    places = {group: place for place, group in enumerate(sorted(sizes, key=lambda g: -sizes[g]))}
+    first = sorted(bonded, key=lambda t: (len(bonded[t].ranks or range(world)), places[groups[t]]))
+    return first + [table for table in order if table not in bonded]

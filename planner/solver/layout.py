@@ -8,6 +8,7 @@ import numpy as np
 
 from planner.candidates.candidate import Candidate
 from planner.cost.batch import Ints
+from planner.solver.groups import Groups
 from planner.solver.space import Choice, Space
 
 # Loads are float sums, and differ in their last digits with the order of addition.
@@ -25,6 +26,7 @@ class Layout:
         # For each kernel group and shard width, the cache's bytes a column on each rank.
         self.caches: dict[Hashable, dict[int, Ints]] = defaultdict(dict)
         self.switches: dict[Hashable, Counter[int]] = defaultdict(Counter)
+        self.groups = Groups(space.world)
         # By kernel group, then by start, width and emptiness: row-split pieces in table order.
         # Only the last of each list matters to an empty shard.
         self._row_split: dict[Hashable, dict[tuple[int, int, bool], list[Candidate]]] = defaultdict(
@@ -40,6 +42,7 @@ class Layout:
         for start in choice.starts:
             self.load(choice.candidate, start, 1)
         self._count_switch(choice.candidate, 1)
+        self.groups.count(choice, 1)
         for alike in self._lists_of(choice):
             insort(alike, choice.candidate, key=lambda candidate: candidate.position)
 
@@ -48,6 +51,7 @@ class Layout:
         for start in choice.starts:
             self.load(choice.candidate, start, -1)
         self._count_switch(choice.candidate, -1)
+        self.groups.count(choice, -1)
         for alike in self._lists_of(choice):
             alike.remove(choice.candidate)
         return choice
@@ -78,6 +82,12 @@ class Layout:
         for by_width in self.caches.values():
             total += cache_padding(by_width)
         return total
+
+    def excess(self) -> Ints:
+        """Bytes used beyond the room: on each device or, for CPU ranks, on each host."""
+        if self.space.on_cpu:
+            return self.host - self.space.host_room
+        return self.device + self.padding() - self.space.device_room
 
     def agrees_with(self, candidate: Candidate) -> bool:
         if candidate.switch is None:

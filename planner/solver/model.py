@@ -36,8 +36,14 @@ class Model:
     """Its constraints hold every rank that the scope can reach to `step_ticks`."""
 
     def __init__(
-        self, rest: Layout, scope: Scope, ceiling_ms: float, hint: Mapping[int, Choice]
+        self,
+        rest: Layout,
+        scope: Scope,
+        ceiling_ms: float,
+        hint: Mapping[int, Choice],
+        others_to_come: bool = False,
     ) -> None:
+        """With `others_to_come`, a choice that needs other tables beside it may count on them."""
         self.cp = cp_model.CpModel()
         self._rest, self._hint = rest, hint
         ceiling_ms = ceiling_ms * FLOAT_SLACK + 1e-12
@@ -46,10 +52,13 @@ class Model:
         self.step_ticks = self.cp.new_int_var(0, _TICKS, "")
         self.total_ticks = _Sum()
         self._device_bytes: dict[int, LinearExpr] = {}
+        self._host_bytes: dict[int, LinearExpr] = {}
         self.ranks = self._add_capacities()
         couplings.add_switches(self.cp, self.variables)
-        couplings.add_shelters(self.cp, self.variables, rest)
-        couplings.add_exchanges(self.cp, self.variables, rest)
+        couplings.add_groups(self.cp, self.variables)
+        if not others_to_come:
+            couplings.add_shelters(self.cp, self.variables, rest)
+            couplings.add_exchanges(self.cp, self.variables, rest)
         if hint:
             self.cp.add_hint(self.step_ticks, _TICKS)
 
@@ -63,29 +72,36 @@ class Model:
         step_weight = max(1, round(len(self.ranks) / load_weight))
         self.cp.minimize(step_weight * self.step_ticks + self.total_ticks.expression())
 
-    def minimise_excess(self, room: Sequence[int], most: int) -> None:
-        """The bytes by which the fullest rank passes its `room`, and then the bytes in all."""
+    def minimise_excess(self, room: Sequence[int], most: int, total_too: bool = True) -> None:
+        """The bytes by which the fullest device, or host of CPU ranks, passes its `room`.
+
+        Fewer bytes in total leave room for later steps, even when the fullest stays.
+        """
+        pools = self._host_bytes if self._rest.space.on_cpu else self._device_bytes
         excess = self.cp.new_int_var(-max(room), most, "")
         self.cp.add_hint(excess, most)
-        for rank, used in self._device_bytes.items():
-            self.cp.add(used <= room[rank] + excess)
-        in_all = LinearExpr.sum(list(self._device_bytes.values()))
-        self.cp.minimize(2 * len(self.ranks) * excess + in_all)
+        for index, used in pools.items():
+            self.cp.add(used <= room[index] + excess)
+        in_all = LinearExpr.sum(list(pools.values()))
+        self.cp.minimize(2 * len(pools) * excess + in_all if total_too else excess)
 
-    def minimise_complexity(self) -> None:
-        """Fewest offloaded tables, then fewest shards, then fewest sharding types."""
-        uses = self.variables.uses
+    def minimise_complexity(self, offloading_first: bool = True) -> None:
+        """Fewest shards, then fewest sharding types. Offloaded tables count first or last."""
+        uses, tables = self.variables.uses, len(self._rest.space.menu_of)
+        in_rest = {choice.candidate.sharding_type for choice in self._rest.choices.values()}
         in_use = {use.candidate.sharding_type: self.cp.new_bool_var("") for use in uses}
         for use in uses:
             self.cp.add(use.number == 0).only_enforce_if(~in_use[use.candidate.sharding_type])
-        per_shard = len(in_use) + 1
-        most_shards = max(use.candidate.shards for use in uses) * len(self._rest.space.menu_of)
-        per_offload = per_shard * (most_shards + 1)
+        per_type = 1 if offloading_first else tables + 1
+        per_shard = per_type * (len(in_use) + 1)
+        most_shards = max(use.candidate.shards for use in uses) * tables
+        per_offload = per_shard * (most_shards + 1) if offloading_first else 1
         weights = [per_shard * c.shards + per_offload * c.offloaded for c, _, _ in uses]
         counts = [use.number for use in uses]
         for kind, used in in_use.items():
             self.cp.add_hint(used, any(c.sharding_type == kind for c, _ in self._hint.values()))
-        self.cp.minimize(LinearExpr.weighted_sum(counts, weights) + sum(in_use.values()))
+        new_types = sum(used for kind, used in in_use.items() if kind not in in_rest)
+        self.cp.minimize(LinearExpr.weighted_sum(counts, weights) + per_type * new_types)
 
     def _add_capacities(self) -> list[int]:
         rest, space = self._rest, self._rest.space
@@ -123,7 +139,8 @@ class Model:
             self.cp.add(used_bytes <= int(space.device_room[rank]))
             self._device_bytes[rank] = used_bytes
         for index, used in host.items():
-            self.cp.add(used.expression() <= int(space.host_room[index] - rest.host[index]))
+            self._host_bytes[index] = used.expression() + int(rest.host[index])
+            self.cp.add(self._host_bytes[index] <= int(space.host_room[index]))
         return ranks
 
     def _add_world_wide(

@@ -7,6 +7,7 @@ from ortools.sat.python import cp_model
 
 from planner.cost.batch import Floats, Ints
 from planner.solver.engine import LIGHT, SOLVED
+from planner.solver.groups import with_their_groups
 from planner.solver.layout import Layout
 from planner.solver.model import Model
 from planner.solver.space import Choice
@@ -34,11 +35,14 @@ class Parts:
         model.minimise_step_and_load(_LOAD_WEIGHT)
         state.replace(self.solve(model) or old, old)
 
-    def around_highest(self, layout: Layout, loads: Floats | Ints) -> Scope:
+    def around_highest(
+        self, layout: Layout, loads: Floats | Ints, first: int | None = None
+    ) -> Scope:
+        """`first` is a table that must be in it."""
         self._state.engine.work += _WORK_PER_TABLE * len(layout.choices) + _WORK_PER_RANK * len(
             loads
         )
-        return _around_highest(layout, loads.tolist(), self._state.random, self._size)
+        return _around_highest(layout, loads.tolist(), self._state.random, self._size, first)
 
     def solve(self, model: Model) -> dict[int, Choice] | None:
         engine = self._state.engine
@@ -48,7 +52,9 @@ class Parts:
         return model.variables.read(solver) if status in SOLVED and not engine.cut_short else None
 
 
-def _around_highest(layout: Layout, loads: list[float], random: Random, size: int) -> Scope:
+def _around_highest(
+    layout: Layout, loads: list[float], random: Random, size: int, first: int | None
+) -> Scope:
     """`size` is the rough number of tables to free."""
     space = layout.space
     on_rank: dict[int, list[int]] = defaultdict(list)
@@ -81,10 +87,16 @@ def _around_highest(layout: Layout, loads: list[float], random: Random, size: in
     for pool in pools:
         random.shuffle(pool)
     in_turn = [pool[i] for i in range(size) for pool in pools if i < len(pool)]
-    tables = list(dict.fromkeys(in_turn))[:size]
+    tables = list(dict.fromkeys(in_turn if first is None else [first, *in_turn]))[:size]
+    if first in everywhere:
+        reach = "world"
+    if len(grouped := with_their_groups(tables, layout.choices)) <= 2 * _MOST_TABLES:
+        tables = grouped
 
     for table in tables:
         candidate, starts = layout.choices[table]
+        if candidate.bonds and candidate.bonds.ranks:
+            ranks.append(min(candidate.bonds.ranks, key=lambda rank: (loads[rank], rank)))
         if candidate.span == 1:
             ranks += starts
         elif candidate.span < space.world:

@@ -4,6 +4,7 @@ For any prices, the cheapest candidates' total, less the value of all memory, bo
 from below (Lagrangian duality). The best prices also say which candidates to try first.
 """
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -56,6 +57,8 @@ class Relaxation:
         everywhere = self.span == space.world
         self.fastest_ms: Floats = by_speed.min(axis=0)
         self.shard_ms: Floats = np.where(everywhere, by_speed.max(axis=0), self.fastest_ms)
+        if any(menu.bonds for menu in space.menus):
+            self.shard_ms = self.shard_ms * self.matrix(lambda c: _stacked(c, space.world))
         # No weighted mean of the ranks' loads exceeds the slowest. Faster ranks weigh more.
         work = np.where(self.offered, by_speed * self.span * self.pieces, np.inf).min(axis=2)
         speed = 1 / np.maximum(work @ self.counts, 1e-300)
@@ -73,9 +76,20 @@ class Relaxation:
             row[: len(menu.candidates)] = [read(candidate) for candidate in menu.candidates]
         return values
 
-    def solve(self, allowed: Bools, memory_share: float = 1.0) -> Relaxed | None:
-        """None when some table has no allowed candidate."""
-        base = np.where(allowed & self.offered, self.mean_ms, np.inf)
+    def within(self, space: Space) -> "Relaxation":
+        """For the same menus with less room."""
+        tighter = copy.copy(self)
+        tighter._space = space
+        tighter.device_room = float(space.device_room.sum())
+        tighter.host_room = float(space.host_room.sum())
+        tighter.offered = self.offered & (self.shard_device <= space.device_room.max())
+        return tighter
+
+    def solve(
+        self, allowed: Bools, memory_share: float = 1.0, surcharge: Floats | float = 0.0
+    ) -> Relaxed | None:
+        """None when some table has no allowed candidate. A `surcharge` steers the picks."""
+        base = np.where(allowed & self.offered, self.mean_ms + surcharge, np.inf)
         if np.isinf(self._agreeing(base).min(axis=1)).any():
             return None
         device_room = self.device_room * memory_share
@@ -162,6 +176,12 @@ class Relaxation:
             totals = (costs[rows] + masks).min(axis=2) @ self.counts[rows]
             costs[rows] += masks[totals.argmin()]
         return costs
+
+
+def _stacked(candidate: Candidate, world: int) -> int:
+    """How many of its pieces the bonds force onto one site."""
+    bonds = candidate.bonds
+    return -(-candidate.pieces // bonds.most_sites(candidate.span, world)) if bonds else 1
 
 
 def _switch_value(candidate: Candidate) -> int:

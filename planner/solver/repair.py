@@ -18,7 +18,7 @@ def overfill_and_squeeze(
     state: State, recipes: Iterator[Recipe], ceiling_ms: float, work: float
 ) -> None:
     """Looks for one plan within `ceiling_ms`, and offers it to the search."""
-    layout = _overfull(state, recipes, ceiling_ms, work)
+    layout = None if state.space.on_cpu else _overfull(state, recipes, ceiling_ms, work)
     if layout is None:
         return
     parts, room = Parts(state), state.space.device_room

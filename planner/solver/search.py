@@ -42,6 +42,7 @@ _WORK = {
 @dataclass(frozen=True)
 class Solution:
     choices: list[Choice]
+    step_ms: float
     lower_bound_ms: float
 
 
@@ -64,19 +65,37 @@ def solve(
         if resident.best_ms <= state.best_ms * FLOAT_SLACK:
             best, bound_ms = resident.best, min(bound_ms, resident.bound_ms)
             engine.report(resident.best_ms, bound_ms)
-    return Solution([best.choices[table] for table in state.everything.tables], max(0.0, bound_ms))
+    choices = [best.choices[table] for table in state.everything.tables]
+    return Solution(choices, best.step_ms, max(0.0, bound_ms))
+
+
+def has_plan(
+    menus: Sequence[Menu], cluster: Cluster, in_order: bool, engine: Engine, patient: bool
+) -> bool:
+    state = State(Space(menus, cluster, in_order), engine, reports=False)
+    return find_first_plan(state, Seeds(state), patient)
+
+
+def improve(state: State, effort: float) -> None:
+    """Goes on from the plan that the state has been offered, with a share of the usual budget."""
+    state.start_budget(effort)
+    _speed_up(state, Seeds(state))
 
 
 def _search(state: State, patient: bool) -> bool:
     seeds = Seeds(state)
     if not find_first_plan(state, seeds, patient):
         return False
+    _speed_up(state, seeds)
+    return True
+
+
+def _speed_up(state: State, seeds: Seeds) -> None:
     if state.gap > LEAST_GAP and not state.engine.out_of_time() and state.prune() <= TINY_MODEL:
         _solve_whole(state, _WORK["tiny"])
     if not state.finished():
         _cycle_until_finished(state, seeds)
     simplify(state)
-    return True
 
 
 def _may_do_without_offloading(state: State) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 
 from planner.cost.batch import Bools, Floats
 from planner.solver.greedy import Greedy, Recipe
+from planner.solver.layout import FLOAT_SLACK
 from planner.solver.relaxation import Relaxed
 from planner.solver.state import State
 
@@ -58,6 +59,16 @@ class Seeds:
             target_ms = random.choice((None, math.inf, math.inf))
             noise = random.choice((0.0, 0.1, 0.4))
             yield Recipe(relaxed.picks.tolist(), relaxed.costs, 1.0, target_ms, noise)
+
+    def two_sided(self) -> Iterator[Recipe]:
+        """Endless recipes for when time and memory must both be spread evenly."""
+        state, random = self._state, self._state.random
+        usable = self._safe & (self._relaxation.shard_ms <= state.best_ms)
+        while (relaxed := self._varied(usable)) is not None:
+            ms_per_byte = random.choice((0.3, 1.0, 1.0, 3.0)) * state.best_ms / self._room
+            target_ms = random.choice((None, None, state.best_ms / FLOAT_SLACK**2))
+            noise = random.choice((0.0, 0.2))
+            yield Recipe(relaxed.picks.tolist(), relaxed.costs, ms_per_byte, target_ms, noise)
 
     def packed(self, mixes: Sequence[Floats]) -> Iterator[Recipe]:
         """Endless tight packings, with targets between the bound and the best plan.

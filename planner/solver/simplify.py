@@ -16,18 +16,20 @@ def simplify(state: State) -> None:
     if state.engine.out_of_time():
         return
     variables = state.prune()
-    _one_table_at_a_time(state)
+    one_table_at_a_time(state, state.best)
     if variables <= SMALL_MODEL and not state.engine.out_of_time():
         _all_at_once(state)
 
 
-def _one_table_at_a_time(state: State) -> None:
-    layout, space = state.best, state.space
+def one_table_at_a_time(state: State, layout: Layout, offloading_first: bool = True) -> None:
+    """Within the state's best time."""
+    space = state.space
     types = Counter(choice.candidate.sharding_type for choice in layout.choices.values())
     needy = any(choice.candidate.needy for choice in layout.choices.values())
 
-    def complexity(candidate: Candidate) -> tuple[bool, int, bool]:
-        return candidate.offloaded, candidate.shards, not types[candidate.sharding_type]
+    def complexity(candidate: Candidate) -> tuple[bool, int, bool, bool]:
+        offloaded, new_type = candidate.offloaded, not types[candidate.sharding_type]
+        return offloaded and offloading_first, candidate.shards, new_type, offloaded
 
     # Tables with an equal choice have equal ways out, which need to fail only once.
     stuck: set[Candidate] = set()

@@ -54,6 +54,8 @@ def _scores(layout: Layout, candidate: Candidate, taken: list[int], ms_per_byte:
         scores = scores.reshape(-1, candidate.span).max(axis=1)
     if candidate.host.full or candidate.one_host or candidate.needy:
         _close_forbidden_sites(scores, layout, candidate, taken)
+    if candidate.bonds:
+        scores[~layout.groups.open_sites(candidate, taken)] = np.inf
     return scores
 
 

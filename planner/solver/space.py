@@ -1,5 +1,6 @@
 """What the search chooses from, and the room that it has."""
 
+import copy
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ class Choice(NamedTuple):
 
 class Space:
     def __init__(self, menus: Sequence[Menu], cluster: Cluster, in_order: bool) -> None:
-        self.menus = menus
+        self.menus, self._cluster = menus, cluster
         self.in_order = in_order
         self.has_empty_shards = any(c.leaves_empty for menu in menus for c in menu.candidates)
         self.row_of = {menu: row for row, menu in enumerate(menus)}
@@ -31,11 +32,36 @@ class Space:
         self.world = cluster.world_size
         self.local = cluster.local_world_size
         self.hosts = cluster.hosts
+        self.on_cpu = cluster.device == "cpu"
         self.device_room = np.array(cluster.usable_device_bytes(), dtype=np.int64)
         self.host_room = np.array(cluster.usable_host_bytes(), dtype=np.int64)
         # Candidates that CP-SAT's models leave out for now.
         self.set_aside: set[Candidate] = set()
         self.speed_of_rank = np.repeat(speed_classes(cluster), self.local)
+
+    def with_menus(self, menus: Sequence[Menu]) -> "Space":
+        return Space(menus, self._cluster, self.in_order)
+
+    def adopted(self, choices: Sequence[Choice]) -> list[Choice] | None:
+        """Another space's choices, in this one's candidates. None if it lacks one of them."""
+        found = []
+        for menu, (old, starts) in zip(self.menu_of, choices, strict=True):
+            option = (old.sharding_type, old.kernel, old.width)
+            same = [c for c in menu.candidates if (c.sharding_type, c.kernel, c.width) == option]
+            if not same:
+                return None
+            found.append(Choice(same[0], starts))
+        return found
+
+    def keeping_free(self, spare: int) -> "Space":
+        """The same, with so many bytes less on each device or, for CPU ranks, on each host."""
+        tighter = copy.copy(self)
+        tighter.set_aside = set()
+        if self.on_cpu:
+            tighter.host_room = self.host_room - spare
+        else:
+            tighter.device_room = self.device_room - spare
+        return tighter
 
     def ms_by_rank(self, candidate: Candidate) -> Floats | float:
         """One number where all ranks are equally fast."""

@@ -7,7 +7,7 @@ from random import Random
 import numpy as np
 
 from planner.cost.batch import Bools
-from planner.solver.bound import pooled_bound
+from planner.solver.bound import confined_bound, pooled_bound
 from planner.solver.engine import Engine
 from planner.solver.layout import FLOAT_SLACK, Layout
 from planner.solver.relaxation import Relaxation
@@ -24,11 +24,17 @@ LEAST_GAP = 1e-6
 
 
 class State:
-    def __init__(self, space: Space, engine: Engine, reports: bool = True) -> None:
+    def __init__(
+        self,
+        space: Space,
+        engine: Engine,
+        reports: bool = True,
+        relaxation: Relaxation | None = None,
+    ) -> None:
         self.space, self.engine, self._reports = space, engine, reports
         tables = len(space.menu_of)
         self.everything = Scope(range(tables), range(space.world), range(space.hosts), True)
-        self.relaxation = Relaxation(space)
+        self.relaxation = relaxation or Relaxation(space)
         self.promising = self.relaxation.offered
         # Whether seeds and parts may move tables to host memory. Bounds always count on it.
         self.may_offload = True
@@ -36,10 +42,15 @@ class State:
         self.random = Random(engine.options.seed)
         self.best, self.best_ms = Layout(space), math.inf
         self.bound_ms = 0.0
-        self.raise_bound(pooled_bound(self.relaxation))
+        self.raise_bound(max(pooled_bound(self.relaxation), confined_bound(space, self.relaxation)))
         # Larger jobs get more work, but far less than in proportion.
         self.scale: float = max(1.0, tables / 100) ** 0.33
-        self._budget = engine.work + _DEFAULT_WORK * self.scale * engine.options.effort
+        self.start_budget(1.0)
+
+    def start_budget(self, share: float) -> None:
+        engine = self.engine
+        self._budget = engine.work + _DEFAULT_WORK * self.scale * engine.options.effort * share
+        self._begun = engine.work if share < 1 else 0.0
 
     @property
     def found(self) -> bool:
@@ -76,7 +87,8 @@ class State:
         return (self.found and close) or self.engine.out_of_time()
 
     def finished(self) -> bool:
-        budget = self._budget * (_PERSISTENCE if self.gap > _WIDE_GAP else 1)
+        persistence = _PERSISTENCE if self.gap > _WIDE_GAP else 1
+        budget = self._begun + (self._budget - self._begun) * persistence
         return (self.found and self.engine.work >= budget) or self.settled()
 
     def steps(self, work: float) -> Iterator[None]:

@@ -53,6 +53,7 @@ class Variables:
         """`rest` holds the tables outside the scope. No rank may pass `ceiling_ms`."""
         self._model, self._rest, self._scope = model, rest, scope
         self._ceiling_ms, self._hinted = ceiling_ms, bool(hint)
+        self._in_hint: set[int] = set()
         self._free_device = rest.space.device_room - rest.device
         self._tables: dict[Menu, list[int]] = defaultdict(list)
         for table in scope.tables:
@@ -83,6 +84,10 @@ class Variables:
                     # Dealt in turn, so that one table's pieces spread over the ranks.
                     choices[table] = Choice(use.candidate, tuple(starts[index :: len(taken)]))
         return choices
+
+    def hint_presence(self, present: cp_model.IntVar, pieces: Sequence[Piece]) -> None:
+        if self._hinted:
+            self._model.add_hint(present, any(p.number.index in self._in_hint for p in pieces))
 
     def _uses_of(
         self, candidate: Candidate, tables: int, current: Sequence[Choice]
@@ -122,6 +127,8 @@ class Variables:
             starts = np.zeros(int(scope.world_wide), dtype=np.int64)
         else:
             starts = np.array(scope.hosts, dtype=np.int64) * span
+        if candidate.bonds:
+            starts = starts[self._rest.groups.open_sites(candidate)[starts // span]]
         ranks = starts[:, None] + np.arange(span)
         ms = np.maximum(np.array(candidate.ms)[space.speed_of_rank[ranks]], 1e-12)
         by_time = (self._ceiling_ms - self._rest.ms[ranks]) / ms
@@ -134,4 +141,6 @@ class Variables:
         variable = self._model.new_int_var(0, most, "")
         if self._hinted:
             self._model.add_hint(variable, hint)
+        if hint:
+            self._in_hint.add(variable.index)
         return variable

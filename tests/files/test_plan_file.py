@@ -3,6 +3,7 @@ import os
 import pickle
 from importlib.resources import files
 from pathlib import Path
+from unittest.mock import ANY
 
 import jsonschema
 import pytest
@@ -38,7 +39,8 @@ def test_a_version_1_file_opens_whole():
     assert loaded.step_ms == pytest.approx(json.loads(TEXT)["step_ms"])
     assert (loaded.status, loaded.fingerprint) == ("optimal", "fe516a3c3e7f898fdf27aedef5da55cb")
     assert len(set(loaded.tables.sharding_type)) == 7
-    assert loaded.to_json() == TEXT
+    upgraded = {"format_version": 2, "checksum": ANY}
+    assert json.loads(loaded.to_json()) == {**json.loads(TEXT), **upgraded}
 
 
 def test_a_plan_survives_a_file_a_pickle_and_reformatting(tmp_path):
@@ -65,7 +67,7 @@ def test_the_published_schema_is_current_and_accepts_plans():
         ("", "damaged"),
         ('{"a": 1}', "no format_version"),
         (TEXT.replace('"step_ms"', '"step_ms": 1, "step_ms"'), "'step_ms' appears twice"),
-        (edited(("format_version",), 2), "newer.*Upgrade"),
+        (edited(("format_version",), 99), "newer.*Upgrade"),
         (edited(("placements", 0, "ranks"), [99]), "from 0 to 3"),
         (edited(("placements", 0, "sharding_type"), "tablewise"), "Did you mean 'table_wise'"),
         (edited(("placements",), []), "0 placements for"),

@@ -1,9 +1,14 @@
 import pytest
 
-from constraints.matching import rules_by_table
+from constraints.matching import Matcher, merged
 from planner import InputError, Rule
 
 TABLES = [("a", "user_id"), ("b", "user_id"), ("a", "country"), ("a", "odd[0]")]
+
+
+def rules_by_table(constraints, tables):
+    matcher = Matcher(tables)
+    return [merged(sources) for sources in matcher.sources(matcher.read(constraints))]
 
 
 def test_rules_merge_field_by_field_and_the_more_exact_key_wins():

@@ -74,10 +74,13 @@ def test_a_table_that_fits_nowhere_is_named_with_its_rule():
     tables = [sized("huge", 20), sized("small", 1)]
     with pytest.raises(InfeasibleError) as raised:
         planned(Model(tables), all_as(tables, "table_wise"))
-    (conflict,) = raised.value.conflicts
+    conflict, rule = raised.value.conflicts
     assert conflict.startswith("'ebc.huge' cannot be placed")
     assert "lacks 4.00 GiB" in conflict
-    assert "sharding_types=['table_wise']" in conflict
+    assert (rule.rule, conflict.missing_bytes // GIB) == ("huge", 4)
+    assert "sharding_types=['table_wise']" in rule
+    assert "Drop the rule 'huge'." in raised.value.fixes
+    assert not [fix for fix in raised.value.fixes if "ranks" in fix]
 
 
 @pytest.mark.parametrize(

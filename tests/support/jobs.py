@@ -24,10 +24,12 @@ def quick_plan(tables, hardware="a100-80gb", world_size=2, **arguments):
     return plan(tables, hardware, world_size=world_size, **{**defaults, **arguments})
 
 
-def problem_for(tables, hardware, world=2, local=None, optimizer="sgd", rules=None, batch=512):
+def problem_for(
+    tables, hardware, world=2, local=None, optimizer="sgd", rules=None, batch=512, use=None
+):
     cluster = read_hardware(hardware, world, local or world, [])
     inventory = Inventory([Entry(table=table) for table in tables])
-    return problem_of(inventory, cluster, batch, optimizer, rules)
+    return problem_of(inventory, cluster, batch, optimizer, rules, use)
 
 
 def placed(table, choice, ranks):

@@ -1,0 +1,111 @@
+"""Which pairs of sharding type and kernel a job may use."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field, ValidationError, model_validator
+
+from constraints.errors import InputError
+from constraints.schema import Frozen, OneOrMany, describe, lower_name, one_or_many
+from constraints.shorthand import Shorthand, canonical, parse
+from constraints.vocabulary import PAIRS, SHARDING_TYPES, Pair
+
+
+def _checked(text: str) -> str:
+    if not pairs_of(parse(text)):
+        raise ValueError(
+            f"{text!r:.80} allows nothing: data_parallel and the dense kernel go only with "
+            "each other."
+        )
+    return text
+
+
+Shorthands = Annotated[
+    tuple[Annotated[str, AfterValidator(_checked)], ...], Field(min_length=1), OneOrMany
+]
+
+
+class Use(Frozen):
+    """A pair is allowed if any of the shorthands allows it."""
+
+    pairs: Shorthands = ("*",)
+    # False puts all tables in one sharding type.
+    mix_types: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_any_form(cls, given: Any) -> Any:
+        if isinstance(given, str | list | tuple | set | frozenset):
+            return {"pairs": _flat(given)}
+        if not isinstance(given, Mapping | Use):
+            raise ValueError(
+                f"a {type(given).__name__} is no use. Give text such as 'row_wise:fused', "
+                "or a list such as ['table_*', 'data_parallel']."
+            )
+        fields = dict(given)
+        if "pairs" in fields:
+            return {**fields, "pairs": _flat(fields["pairs"])}
+        sides = (fields.pop(name, None) or "*" for name in ("sharding_types", "compute_kernels"))
+        return {**fields, "pairs": ":".join("|".join(map(str, _flat(side))) for side in sides)}
+
+    def allowed(self) -> tuple[Pair, ...]:
+        return allowed_by(self.pairs)
+
+    def within(self, supported: Sequence[Pair], hardware: str) -> "Use":
+        """Spelt out in full names. Wildcards take what is supported, and names must be."""
+        for text in self.pairs:
+            sides = parse(text)
+            left = [pair for pair in pairs_of(sides) if pair in supported]
+            spelt = [name for side in sides if side for name in side.spelt]
+            named = {name for pair in pairs_of(sides) for name in pair}
+            lacking = [n for n in spelt if n in named and not any(n in pair for pair in left)]
+            if lacking or not left:
+                what = repr(text) if not left else f"{lacking[0]!r} in {text!r}"
+                choices = list(spelt_out(supported))
+                raise InputError(f"{hardware!r} does not support {what}. Choose from {choices}.")
+        return use_of([pair for pair in self.allowed() if pair in supported], self.mix_types)
+
+
+def read_use(given: Any) -> Use:
+    """From shorthand, a list of it, or a mapping of `Use`'s or a rule's fields."""
+    try:
+        return Use.model_validate(given)
+    except ValidationError as error:
+        faults = (
+            fault.split(": ", 1)[-1] if fault.startswith("pairs.") else fault
+            for fault in describe(error, Use)
+        )
+        raise InputError(" ".join(faults)) from None
+
+
+def use_of(pairs: Collection[Pair], mix_types: bool) -> Use:
+    return Use(pairs=spelt_out(pairs), mix_types=mix_types)
+
+
+def pairs_of(shorthand: Shorthand) -> list[Pair]:
+    return pairs_among(*(side and side.names for side in shorthand))
+
+
+def pairs_among(types: Collection[str] | None, kernels: Collection[str] | None) -> list[Pair]:
+    return [(t, k) for t, k in PAIRS if t in (types or [t]) and k in (kernels or [k])]
+
+
+def allowed_by(shorthands: Sequence[str]) -> tuple[Pair, ...]:
+    found = {pair for text in shorthands for pair in pairs_of(parse(text))}
+    return tuple(pair for pair in PAIRS if pair in found)
+
+
+def spelt_out(pairs: Collection[Pair]) -> tuple[str, ...]:
+    """One canonical shorthand for all types that have the same kernels."""
+    by_kernels: dict[tuple[str, ...], list[str]] = {}
+    for kind in SHARDING_TYPES:
+        if kernels := tuple(k for t, k in PAIRS if t == kind and (t, k) in pairs):
+            by_kernels.setdefault(kernels, []).append(kind)
+    return tuple(canonical(types, kernels) for kernels, types in by_kernels.items())
+
+
+def _flat(given: Any) -> list[Any]:
+    """A YAML alias of a list, inside a list, nests."""
+    items = one_or_many(given) or ()
+    nested = (_flat(item) if isinstance(item, list | tuple) else [item] for item in items)
+    return [lower_name(item) for part in nested for item in part]

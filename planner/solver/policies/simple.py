@@ -1,0 +1,102 @@
+"""The fewest shards, then the fewest sharding types, then the fewest offloaded tables."""
+
+from collections import Counter, defaultdict
+from itertools import cycle
+
+import numpy as np
+
+from planner.candidates.candidate import Candidate, Menu
+from planner.solver.greedy import Greedy, Recipe
+from planner.solver.layout import Layout, layout_of
+from planner.solver.model import Model
+from planner.solver.neighbourhoods import Parts
+from planner.solver.policies.trade import Trade
+from planner.solver.simplify import one_table_at_a_time
+from planner.solver.sites import fit
+from planner.solver.state import State
+from planner.solver.variables import Scope
+
+# What a shard counts for, in shares of the ceiling spread over all tables.
+_SHARD_PRICES = (1e4, 1.0, 0.1, 0.01, 0.001)
+_WORK_PER_CELL = 2e-7
+
+
+class Simple(Trade):
+    def score(self, layout: Layout) -> tuple[float, ...]:
+        chosen = [choice.candidate for choice in layout.choices.values()]
+        return (
+            sum(candidate.shards for candidate in chosen),
+            len({candidate.sharding_type for candidate in chosen}),
+            sum(candidate.offloaded for candidate in chosen),
+        )
+
+    def seed(self, work: float) -> None:
+        self._tidy(self.best)
+        relaxation, random = self.state.relaxation, self.state.random
+        shards = relaxation.span * relaxation.pieces * self.ceiling_ms / len(self.space.menu_of)
+        ms_per_byte = self.ceiling_ms / max(1.0, float(self.space.device_room.mean()))
+        for turn, (_, price) in enumerate(zip(self.steps(work), cycle(_SHARD_PRICES))):
+            if self.score(self.best) == (len(self.space.menu_of), 1, 0):
+                return
+            varied = turn >= len(_SHARD_PRICES)
+            limit_ms = self.state.best_ms * (random.uniform(0.6, 1) if varied else 1)
+            usable = self.state.promising & ~relaxation.needy
+            small = usable & (relaxation.shard_ms <= limit_ms)
+            usable = np.where(small.any(axis=1, keepdims=True), small, self.state.promising)
+            relaxed = relaxation.solve(usable, 1 - 0.05 * varied * random.random(), price * shards)
+            self.engine.work += 1e-3 + _WORK_PER_CELL * usable.size
+            if relaxed is not None:
+                picks, noise = relaxed.picks.tolist(), 0.2 * varied
+                recipe = Recipe(picks, relaxed.costs, ms_per_byte, self.ceiling_ms, noise)
+                greedy = Greedy(self.space, recipe, within_target=True)
+                if layout := greedy.place(random, self.state.best_ms, self.engine):
+                    self._tidy(layout)
+
+    def next_part(self, parts: Parts) -> Scope | None:
+        split = [(t, c) for t, c in sorted(self.best.choices.items()) if c.candidate.shards > 1]
+        if not split:
+            return None
+        weights = [choice.candidate.shards for _, choice in split]
+        table, choice = self.state.random.choices(split, weights)[0]
+        loads = self.best.ms.copy()
+        loads[self.state.random.choice(choice.ranks())] = np.inf
+        return parts.around_highest(self.best, loads, first=table)
+
+    def set_objective(self, model: Model, score: tuple[float, ...], whole: bool) -> None:
+        model.minimise_complexity(offloading_first=False)
+
+    def equally_good(self) -> State:
+        self._tidy(self.best)
+        tables: dict[Candidate, list[int]] = defaultdict(list)
+        for table, choice in sorted(self.best.choices.items()):
+            tables[choice.candidate].append(table)
+        menus = [Menu(members, [candidate], []) for candidate, members in tables.items()]
+        return State(self.space.with_menus(menus), self.engine, reports=False)
+
+    def _tidy(self, layout: Layout) -> None:
+        layout = layout_of(self.space, layout.choices.items())
+        one_table_at_a_time(self.state, layout, offloading_first=False)
+        self.offer(layout)
+        if self.best is not layout:
+            return
+        types = Counter(choice.candidate.sharding_type for choice in layout.choices.values())
+        for kind, _ in reversed(types.most_common()):
+            self.offer(self._without(kind))
+
+    def _without(self, kind: str) -> Layout | None:
+        """The best plan with the tables of one type moved to the other types that it uses."""
+        layout = layout_of(self.space, self.best.choices.items())
+        others = {choice.candidate.sharding_type for choice in layout.choices.values()} - {kind}
+        for table, old in sorted(self.best.choices.items()):
+            if old.candidate.sharding_type != kind:
+                continue
+            layout.remove(table)
+            fits = (
+                fit(layout, candidate, self.ceiling_ms)
+                for candidate in self.space.menu_of[table].candidates
+                if candidate.sharding_type in others and candidate.shards <= old.candidate.shards
+            )
+            if (new := next((one for one, over in fits if one and not over), None)) is None:
+                return None
+            layout.add(table, new)
+        return layout if layout.holds_together() else None

@@ -1,0 +1,113 @@
+from itertools import product
+
+import numpy as np
+import pytest
+
+from constraints.vocabulary import OFFLOADED_KERNELS
+from planner import InputError, Plan, SolveOptions, Table, load_profile
+from planner.cost.usage import usage_of
+from planner.options import Policy
+from planner.pipeline import solve_problem
+from planner.traits import traits_of
+from planner.verify import faults_of
+from support.brute_force import batches, random_bonded_problem
+from support.jobs import GIB, choices, gpu, quick_plan
+
+
+def peak(placements, usage):
+    return usage.by_rank(usage.memory.device).max()
+
+
+def complexity(placements, usage):
+    return (
+        sum(len(placement.ranks) for placement in placements),
+        len({placement.sharding_type for placement in placements}),
+        sum(placement.compute_kernel in OFFLOADED_KERNELS for placement in placements),
+    )
+
+
+@pytest.mark.parametrize("batch", batches(2))
+def test_each_policy_finds_what_brute_force_finds(batch):
+    gains = dict.fromkeys(("headroom", "simple"), 0)
+    for seed in range(1000 + 30 * batch, 1030 + 30 * batch):
+        problem, options = random_bonded_problem(seed)
+        traits, slowdown = traits_of(problem), (0.0, 0.1, 0.5, 3.0, 200.0)[seed % 5]
+        valid = [
+            (placements, usage_of(placements, traits, problem.cluster))
+            for placements in product(*options)
+            if not faults_of(problem, placements)
+        ]
+        if not valid:
+            continue
+        fastest = min(valid, key=lambda one: one[1].step_ms)
+        ceiling = fastest[1].step_ms * (1 + slowdown) * (1 + 1e-9)
+        for name, score in (("headroom", peak), ("simple", complexity)):
+            result = solve_problem(problem, SolveOptions(), [], policy=Policy(name, slowdown))
+            usage = usage_of(result.placements, traits, problem.cluster)
+            best = min(score(*one) for one in valid if one[1].step_ms <= ceiling)
+            assert score(result.placements, usage) == best, f"seed {seed}, {name}"
+            assert usage.step_ms <= ceiling, f"seed {seed}, {name}"
+            assert result.policy.fastest_ms == pytest.approx(fastest[1].step_ms, rel=1e-6)
+            gains[name] += best < score(*fastest)
+    assert all(gains.values())
+
+
+def test_headroom_spreads_a_table_that_would_fill_one_host_and_leave_the_other_empty():
+    job = {"tables": [Table("t", 1_600_000_000, 16)], "world_size": 16, "use": "*:fused"}
+    assert (quick_plan(**job).ranks.device_bytes == 0).sum() == 8
+    roomy = quick_plan(**job, policy="headroom", slowdown=20)
+    assert choices(roomy) == {"t": "row_wise:fused"}
+
+
+def many_tables():
+    random = np.random.default_rng(0)
+    return [
+        Table(
+            f"t{index}",
+            int(10 ** random.uniform(3, 7.3)),
+            int(random.choice([64, 128])),
+            pooling_factors=float(random.choice([1, 1, 5, 60])),
+        )
+        for index in range(40)
+    ]
+
+
+def test_on_a_larger_job_each_policy_gains_and_keeps_to_the_slowdown():
+    job = {"tables": many_tables(), "world_size": 16, "options": SolveOptions(effort=0.2)}
+    fastest = quick_plan(**job)
+    roomy, plain = (quick_plan(**job, policy=p, slowdown="30%") for p in ("headroom", "simple"))
+    assert max(roomy.step_ms, plain.step_ms) <= 1.3 * fastest.step_ms * (1 + 1e-6)
+    assert roomy.ranks.device_bytes.max() < 0.8 * fastest.ranks.device_bytes.max()
+    assert len(plain.shards) < 0.8 * len(fastest.shards)
+    assert roomy.lower_bound_ms == fastest.lower_bound_ms
+    assert Plan.from_json(roomy.to_json()) == roomy
+
+
+def test_on_cpus_headroom_evens_out_the_hosts():
+    tables = [Table("big", 10**8, 16), Table("hot", 1000, 16, pooling_factors=500)]
+    job = {"tables": tables, "hardware": load_profile("cpu"), "local_world_size": 1, "use": "tw|rw"}
+    rules = {"hot": "tw"}
+    assert quick_plan(**job, constraints=rules).ranks.host_bytes.max() > 5.9 * GIB
+    roomy = quick_plan(**job, constraints=rules, policy="headroom", slowdown=1)
+    assert roomy.ranks.host_bytes.max() < 3.1 * GIB
+
+
+def test_among_unlike_devices_headroom_is_the_free_memory_of_the_fullest():
+    tables = [Table(f"t{index}", GIB // 256, 64) for index in range(12)]
+    result = quick_plan(tables, [gpu(8), gpu(16)], use="tw:fused", policy="headroom", slowdown=1)
+    assert result.ranks.num_shards.tolist() == [2, 10]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"policy": "headrom"}, "Did you mean 'headroom'"),
+        ({"policy": ["simple"]}, "is unknown"),
+        ({"policy": "simple", "slowdown": -1}, "slowdown must be"),
+        ({"policy": "simple", "slowdown": float("nan")}, "slowdown must be"),
+        ({"policy": "simple", "slowdown": "a bit"}, "slowdown must be"),
+    ],
+)
+def test_a_bad_policy_is_named(arguments, message):
+    with pytest.raises(InputError, match=message):
+        quick_plan([Table("t", 9, 8)], **arguments)
