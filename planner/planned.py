@@ -10,6 +10,7 @@ from planner.cautions import cautions_of
 from planner.cost.usage import Usage, usage_of
 from planner.hardware import read_hardware
 from planner.io import atomic, plan_json
+from planner.options import PolicyName
 from planner.report.glance import glance_of
 from planner.report.html import as_html
 from planner.report.proof import Proof, proof_of
@@ -60,6 +61,11 @@ class Plan:
         return self._proof.status
 
     @property
+    def policy(self) -> PolicyName:
+        """The name of the policy that the plan was made under."""
+        return self._result.policy.name if self._result.policy else "fastest"
+
+    @property
     def warnings(self) -> list[str]:
         return list(self._result.warnings)
 
@@ -85,6 +91,13 @@ class Plan:
         from planner.report.frames import ranks_frame
 
         return ranks_frame(self._result, self._usage)
+
+    @property
+    def rules(self) -> "pd.DataFrame":
+        """Which rule set which field of each table."""
+        from planner.report.rules import rules_frame
+
+        return rules_frame(self._result)
 
     def plot(self, kind: Literal["memory", "time", "map"] | None = None, *, ax: Any = None) -> Any:
         """Draws one plot and returns its matplotlib axes, or all three and an array of theirs."""
@@ -116,8 +129,8 @@ class Plan:
         """Writes the frames to an .xlsx file, or one (`tables` by default) to a .csv file."""
         from planner.report.spreadsheet import write_spreadsheet
 
-        frames = {name: partial(getattr, self, name) for name in ("tables", "ranks", "shards")}
-        write_spreadsheet(path, frames, frame)
+        names = ("tables", "ranks", "shards", "rules")
+        write_spreadsheet(path, {name: partial(getattr, self, name) for name in names}, frame)
 
     def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
         """The plan and its inputs as JSON text, also written to `path` if there is one."""
@@ -160,6 +173,15 @@ class Plan:
         from planner.runtime.sharding_plan import export
 
         return export(self._result, model, sharders or self._sharders, device)
+
+    def to_parameter_constraints(self, *, details: bool = False) -> dict[str, Any]:
+        """torchrec `ParameterConstraints` by table name, which fix each type and kernel.
+
+        `details` adds column widths, pooling factors and kernel settings. None can fix ranks.
+        """
+        from planner.runtime.parameter_constraints import export
+
+        return export(self._result, details)
 
     def shard(
         self,

@@ -9,10 +9,10 @@ from hardware_profiles.units import format_size
 from planner.cost.usage import Usage
 from planner.report.limits import limits_of
 from planner.report.pools import Pools, pools_in_use
-from planner.report.proof import proof_of
+from planner.report.proof import ROUNDING, proof_of
 from planner.report.view import Bullets, Listing, Meter, View
 from planner.report.wording import choice_of, counted, format_ms, ranges
-from planner.result import Result
+from planner.result import PolicyOutcome, Result
 
 _MOST_TABLES, _MOST_POOLS, _MOST_WARNINGS = 30, 16, 10
 _RANKS_WIDTH = 15
@@ -43,8 +43,18 @@ def facts_of(result: Result, usage: Usage) -> list[tuple[str, str]]:
     step = f"{format_ms(proof.step_ms)} ms on the slowest rank, {proof.in_words()}"
     return [
         ("Estimated step", step),
+        *([("Policy", _trade(result.policy, proof.step_ms))] if result.policy else []),
         ("Types", ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common())),
     ]
+
+
+def _trade(policy: PolicyOutcome, step_ms: float) -> str:
+    # A plan that was edited since can be slower than its policy allowed.
+    kept = step_ms <= policy.fastest_ms * (1 + policy.slowdown) * (1 + ROUNDING)
+    return (
+        f"{policy.name}, {'within' if kept else 'beyond'} the stated {100 * policy.slowdown:g}% "
+        f"slowdown of the fastest plan found (estimated {format_ms(policy.fastest_ms)} ms)"
+    )
 
 
 def findings(result: Result, usage: Usage, most_warnings: int) -> list[Bullets | Listing]:

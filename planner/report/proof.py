@@ -7,7 +7,7 @@ from planner.report.wording import format_ms
 from planner.result import Result
 
 # The solver counts time in ticks, so a proof can fall short of the cost by this share.
-_ROUNDING = 1e-5
+ROUNDING = 1e-5
 
 
 class Proof(NamedTuple):
@@ -29,4 +29,4 @@ def proof_of(result: Result, usage: Usage) -> Proof:
     step_ms = usage.step_ms
     bound_ms = min(result.lower_bound_ms, step_ms)
     gap = 1 - bound_ms / step_ms if step_ms else 0.0
-    return Proof(step_ms, bound_ms, gap, "optimal" if gap <= _ROUNDING else "feasible")
+    return Proof(step_ms, bound_ms, gap, "optimal" if gap <= ROUNDING else "feasible")

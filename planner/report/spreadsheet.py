@@ -104,7 +104,8 @@ def _with_text(frame: pd.DataFrame, mark: Callable[[str], str]) -> pd.DataFrame:
     """Every column that is not numeric, as printable text that `mark` has seen."""
     texts = {}
     for name in frame.select_dtypes(exclude=["number", "bool"]):
-        codes, values = pd.factorize(frame[name])
+        # Rules have values of any type, some of which cannot be hashed.
+        codes, values = pd.factorize(frame[name].map(str) if name == "value" else frame[name])
         written = [ranges(v) if name == "ranks" else printable(str(v)) for v in values]
         # A missing value has the code -1.
         texts[str(name)] = pd.Series([*map(mark, written), ""], dtype=object).to_numpy()[codes]

@@ -22,6 +22,7 @@ def summary_of(result: Result, usage: Usage) -> dict[str, Any]:
         "local_world_size": cluster.local_world_size,
         "batch_size": result.problem.batch_size,
         **proof_of(result, usage)._asdict(),
+        "policy": result.policy.model_dump() if result.policy else {"name": "fastest"},
         "slowest_rank": slowest_rank(usage),
         "fits": all((one.used <= one.usable).all() for one in pools),
         "sharding_types": dict(Counter(one.sharding_type for one in result.placements)),

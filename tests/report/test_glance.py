@@ -7,8 +7,8 @@ import pytest
 from report.plans import HOSTILE, PLANS, by_hand, changed, named
 from rich.cells import cell_len
 
-from planner import InputError, Table
-from support.jobs import gpu, sized
+from planner import InputError, Plan, Table
+from support.jobs import gpu, quick_plan, sized
 
 
 class Parsed(HTMLParser):
@@ -78,6 +78,16 @@ def test_the_gap_is_stated_as_proven():
     plan = by_hand([(Table("a", 1000, 64), "table_wise", [0])])
     assert "within 25.00%" in words(changed(plan, lower_bound_ms=plan.step_ms * 0.75))
     assert "proven optimal" in words(changed(plan, lower_bound_ms=plan.step_ms))
+
+
+def test_another_policy_states_its_slowdown():
+    made = quick_plan([sized("a", 1), sized("b", 2)], policy="headroom", slowdown="7%")
+    plan = Plan.from_json(made.to_json())
+    assert (plan.policy, PLANS["saved"].policy) == ("headroom", "fastest")
+    assert "headroom, within the stated 7% slowdown of the fastest plan found" in words(plan)
+    assert "Policy" not in words(PLANS["saved"])
+    overtaken = plan._result.policy.model_copy(update={"fastest_ms": plan.step_ms / 2})
+    assert "beyond the stated 7%" in words(changed(plan, policy=overtaken))
 
 
 def test_names_stay_text_in_html():

@@ -34,6 +34,16 @@ def test_numbers_come_back(tmp_path, name, read):
     pd.testing.assert_frame_equal(read(tmp_path / name), plan.ranks, check_dtype=False)
 
 
+def test_rules_of_any_value_are_written(tmp_path):
+    plan = PLANS["offloaded"]
+    plan.to_spreadsheet(tmp_path / "plan.xlsx")
+    rules = pd.read_excel(tmp_path / "plan.xlsx", "rules")
+    assert list(rules.field) == list(plan.rules.field) == ["cache_params", "enforce_hbm"]
+    assert list(rules.set_by) == ["cached", "forced"]
+    PLANS["cpu"].to_spreadsheet(tmp_path / "none.csv", "rules")
+    assert pd.read_csv(tmp_path / "none.csv").empty
+
+
 def test_too_many_shards_are_left_out_with_a_note_or_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("planner.report.spreadsheet._MOST_UNASKED_SHARDS", 3)
     monkeypatch.setattr("planner.report.spreadsheet._MOST_EXCEL_ROWS", 3)
