@@ -33,6 +33,8 @@ bench: install
 schema: install
 	$(BIN)/python -c "import json; from planner.io.plan_json import json_schema; \
 		print(json.dumps(json_schema(), indent=2))" > planner/plan.schema.json
+	$(BIN)/python -c "import json; from planner.io.job_schema import json_schema; \
+		print(json.dumps(json_schema(), indent=2))" > planner/job.schema.json
 
 # torchrec asks for the CUDA build of FBGEMM, which would overwrite the CPU build: hence --no-deps.
 define environment

@@ -1,0 +1,175 @@
+"""Reads a job file: the arguments of `plan()`, as YAML or JSON."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from constraints.document import SUFFIXES, read_document
+from constraints.errors import InputError, suggestion
+from constraints.faults import Faults
+from constraints.matching import as_rule
+from constraints.node import Node
+from constraints.places import PlacedList, PlacedMapping
+from constraints.rule import Rule
+from constraints.use import read_use
+from hardware_profiles.catalogue import AUTO, find_profile, path_from, profile_of
+from hardware_profiles.profile import Profile
+from planner.io.header import required_in
+from planner.io.job_settings import FORMAT_VERSION, JOB_KEYS, Settings
+from planner.io.tables_document import FREE_PREFIX, is_table, tables_of
+from planner.options import SolveOptions
+from planner.table import Table
+
+_RULE_NAMES = ("feature_names", "device_group", "together", "apart")
+
+
+@dataclass
+class Job:
+    # Only those that the file gives, named and typed as `plan()` takes them.
+    arguments: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    # The job file, and each file that it leads to.
+    files: list[Path] = field(default_factory=list)
+
+
+def is_job_file(path: str | os.PathLike[str]) -> bool:
+    """Tells a job from a tables file. Raises for YAML or JSON that cannot be read as either."""
+    if not os.fspath(path).lower().endswith(SUFFIXES):
+        return False
+    root = read_document(path, Faults(os.fspath(path))).mapping
+    # A table, or a column of pandas' JSON, may be named like a key of a job.
+    keys = [key for key, node in root.items() if not is_table(node)]
+    if required_in(keys) > 1:
+        return False
+    if "tables" not in keys:
+        return any(key in JOB_KEYS for key in keys)
+    near = (get_close_matches(key.lower(), JOB_KEYS, cutoff=0.8) for key in keys)
+    return root["tables"].text is not None or any(near)
+
+
+def read_job(path: str | os.PathLike[str]) -> Job:
+    with Faults(os.fspath(path)) as faults:
+        root = read_document(path, faults)
+        if not root.mapping:
+            raise InputError(f"{faults.source}: expected keys such as 'tables: tables.csv'.")
+        _check_version(root, faults)
+        reader = _Reader(Path(path), faults, Job(files=[Path(path)]))
+        reader.read(root)
+        return reader.job
+
+
+def _check_version(root: Node, faults: Faults) -> None:
+    node = root.mapping.get("format_version")
+    version = replace(node, quoted=False).data() if node else FORMAT_VERSION
+    if type(version) in (int, float) and version > FORMAT_VERSION:
+        # Its other faults may be none, to the release that wrote it.
+        raise InputError(
+            f"{faults.source}: format_version is {version}, and this shardplan reads up to "
+            f"{FORMAT_VERSION}. Upgrade shardplan."
+        )
+    if node and (version != FORMAT_VERSION or version is True):
+        faults.add(node, f"must be {FORMAT_VERSION}.", "format_version")
+
+
+@dataclass
+class _Reader:
+    path: Path
+    faults: Faults
+    job: Job
+    profiles: dict[str, Profile] = field(default_factory=dict)
+
+    def read(self, root: Node) -> None:
+        given = {key: node for key, node in root.mapping.items() if not node.is_null}
+        for key, node in root.mapping.items():
+            if key not in (*JOB_KEYS, "tables", "$schema") and not key.startswith(FREE_PREFIX):
+                hint = suggestion(key[:60], ["tables", *JOB_KEYS])
+                self.faults.add(node, f"{key!r:.60} is not a key of a job. {hint}")
+        if "tables" not in given:
+            self.faults.add("", "is required. Give a file's path, or a list of tables.", "tables")
+        if "rules" in given and "constraints" in given:
+            self.faults.add(
+                given["constraints"], "is another name for rules. Keep one.", "constraints"
+            )
+        plain = {key: given[key].data() for key in Settings.model_fields if key in given}
+        if settings := self.faults.build(Settings, root, plain):
+            self.job.arguments |= {key: getattr(settings, key) for key in plain}
+        readers: dict[str, Callable[[Node], Any]] = {
+            "tables": self._tables,
+            "hardware": self._hardware,
+            "use": self._use,
+            "rules": self._rules,
+            "constraints": self._rules,
+            "options": self._options,
+        }
+        for key in filter(given.__contains__, readers):
+            argument = "constraints" if key == "rules" else key
+            self.job.arguments[argument] = self._tried(given[key], key, readers[key], given[key])
+
+    def _tables(self, node: Node) -> list[Table] | Path:
+        if node.text is None:
+            tables, notes = tables_of(node, self.faults)
+            self.job.notes += notes
+            return tables
+        path = path_from(self.path.parent, node.text)
+        if not os.path.exists(path):
+            raise InputError(
+                f"there is no file {str(path)!r:.200}. A path starts from the job file's folder."
+            )
+        self.job.files.append(path)
+        return path
+
+    def _hardware(self, node: Node) -> Any:
+        if not isinstance(node.value, list):
+            # "auto" is left for `plan()`, so that an override spares this machine the question.
+            return AUTO if (node.text or "").lower() == AUTO else self._profile(node)
+        if not node.value:
+            raise InputError("the list is empty. Give one profile for each host.")
+        return [self._tried(host, "hardware", self._profile, host) for host in node.value]
+
+    def _profile(self, node: Node) -> Profile | None:
+        if node.text is None:
+            return profile_of(node, self.path.stem, self.faults, self.job.files)
+        if node.text not in self.profiles:
+            self.profiles[node.text] = find_profile(node.text, self.path.parent, self.job.files)
+        return self.profiles[node.text]
+
+    def _use(self, node: Node) -> PlacedList | PlacedMapping:
+        given = node.data()
+        use = (
+            _placed(node, given)
+            if isinstance(given, dict)
+            else PlacedList(given if isinstance(given, list) else [given], node.place)
+        )
+        read_use(given)
+        return use
+
+    def _rules(self, node: Node) -> PlacedMapping:
+        if not isinstance(node.value, dict):
+            raise InputError('expected a rule for each name or glob, as in "*": row_wise.')
+        rules = {key: rule.data(_RULE_NAMES) for key, rule in node.value.items()}
+        for key, rule in node.value.items():
+            if rule.is_null:
+                self.faults.add(rule, "has no rule. Give one, or remove it.", f"{key!r:.60}")
+            elif not rule.mapping or self.faults.build(Rule, rule, rules[key]) is not None:
+                self._tried(rule, f"{key!r:.60}", as_rule, rules[key])
+        return _placed(node, rules)
+
+    def _options(self, node: Node) -> SolveOptions | None:
+        if not isinstance(node.value, dict):
+            raise InputError("expected fields such as 'time_limit: 60'.")
+        return self.faults.build(SolveOptions, node, node.data())
+
+    def _tried(self, node: Node, label: str, read: Callable[[Any], Any], value: Any) -> Any:
+        try:
+            return read(value)
+        except InputError as error:
+            cause = str(error).removeprefix(f"{label}:").lstrip(" ")
+            self.faults.add(node, cause, label)
+            return None
+
+
+def _placed(node: Node, items: dict[str, Any]) -> PlacedMapping:
+    return PlacedMapping(items, {key: value.place for key, value in node.mapping.items()})
