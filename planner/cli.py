@@ -12,6 +12,43 @@ from constraints.errors import InfeasibleError, InputError, PlanningError, TimeL
 
 _EXIT_CODES = {InputError: 2, InfeasibleError: 3, TimeLimitError: 4}
 
+# What describes a job, for any command that takes one. None leaves the file's value.
+JobFile = Annotated[
+    Path,
+    typer.Argument(help="A job (YAML, JSON), or tables (CSV, TSV, Excel, Parquet, JSON, YAML)."),
+]
+Hardware = Annotated[
+    list[str] | None,
+    typer.Option(help="A profile such as a100-80gb, its file, or auto. Repeat for each host."),
+]
+WorldSize = Annotated[int | None, typer.Option(help="The number of ranks.")]
+BatchSize = Annotated[int | None, typer.Option(help="Samples per rank. Default: 512.")]
+LocalWorldSize = Annotated[int | None, typer.Option(help="Ranks per host. Default: the profile's.")]
+Optimizer = Annotated[
+    str | None, typer.Option(help="sgd (the default), adagrad, rowwise_adagrad, adam, ...")
+]
+Reserve = Annotated[
+    str | None,
+    typer.Option(
+        help="Memory kept for all but the tables, as 20% or 12GiB. "
+        "Default: 15% and 20 batches of ids."
+    ),
+]
+Use = Annotated[
+    list[str] | None,
+    typer.Option(help="Allow only these types and kernels, such as row_wise:fused. Repeatable."),
+]
+Rules = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KEY=SHORTHAND", help="A rule, such as 'user_*=row_wise'. Repeatable."),
+]
+Policy = Annotated[str | None, typer.Option(help="fastest (the default), headroom or simple.")]
+Slowdown = Annotated[
+    str | None, typer.Option(help="What headroom or simple may cost, as 0.05 or 5%.")
+]
+TimeLimit = Annotated[float | None, typer.Option(help="A safety cap, in seconds. Default: 300.")]
+Effort = Annotated[float | None, typer.Option(help="Search this many times as long. Default: 1.")]
+
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
@@ -40,28 +77,19 @@ def _root(
 
 @app.command("plan")
 def _plan(
-    tables: Annotated[
-        Path,
-        typer.Argument(help="A CSV file: name, num_embeddings, embedding_dim, pooling_factor."),
-    ],
-    hardware: Annotated[str, typer.Option(help="A profile, such as a100-80gb, or its YAML file.")],
-    world_size: Annotated[int, typer.Option(help="The number of ranks.")],
-    batch_size: Annotated[int, typer.Option(help="Samples per rank.")] = 512,
-    local_world_size: Annotated[
-        int | None, typer.Option(help="Ranks per host. Default: the profile's.")
-    ] = None,
-    optimizer: Annotated[
-        str | None, typer.Option(help="sgd (the default), adagrad, rowwise_adagrad, adam, ...")
-    ] = None,
-    reserve: Annotated[
-        str | None,
-        typer.Option(
-            help="Memory kept for all but the tables, as 20% or 12GiB. "
-            "Default: 15% and 20 batches of ids."
-        ),
-    ] = None,
-    time_limit: Annotated[float, typer.Option(help="A safety cap, in seconds.")] = 300.0,
-    effort: Annotated[float, typer.Option(help="Search this many times as long.")] = 1.0,
+    file: JobFile,
+    hardware: Hardware = None,
+    world_size: WorldSize = None,
+    batch_size: BatchSize = None,
+    local_world_size: LocalWorldSize = None,
+    optimizer: Optimizer = None,
+    reserve: Reserve = None,
+    use: Use = None,
+    rule: Rules = None,
+    policy: Policy = None,
+    slowdown: Slowdown = None,
+    time_limit: TimeLimit = None,
+    effort: Effort = None,
     progress: Annotated[
         bool | None, typer.Option(help="Show the search's progress. Default: in a terminal.")
     ] = None,
@@ -69,28 +97,32 @@ def _plan(
         Path | None, typer.Option("--output", "-o", help="Write the plan as JSON.")
     ] = None,
 ) -> None:
-    """Plan the tables of a CSV file, and print the plan."""
+    """Plan a job file or a tables file, and print the plan. Flags override the file."""
     from planner.api import plan
-    from planner.options import SolveOptions
+    from planner.io.job_flags import check_output, job_with_flags
 
-    if output is not None and output.resolve() in (tables.resolve(), Path(hardware).resolve()):
-        raise InputError(f"--output {str(output)!r} is an input file. Choose another name.")
-    if output is not None and not output.resolve().parent.is_dir():
-        raise InputError(f"--output: there is no folder {str(output.parent)!r}. Create it first.")
-    result = plan(
-        tables,
-        hardware,
+    job = job_with_flags(
+        file,
+        hardware=hardware,
+        use=use,
+        rules=rule,
+        options={"time_limit": time_limit, "effort": effort},
         world_size=world_size,
         local_world_size=local_world_size,
         batch_size=batch_size,
         optimizer=optimizer,
         reserve=reserve,
-        options=SolveOptions(time_limit=time_limit, effort=effort),
-        progress=sys.stderr.isatty() if progress is None else progress,
+        policy=policy,
+        slowdown=slowdown,
     )
+    if output is not None:
+        check_output(output, job)
+    result = plan(**job.arguments, progress=sys.stderr.isatty() if progress is None else progress)
     if output is not None:
         result.to_json(output)
     print(result)
+    for note in job.notes:
+        print(f"Warning: {note}", file=sys.stderr)
 
 
 def main() -> None:
