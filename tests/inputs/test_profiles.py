@@ -129,3 +129,16 @@ def test_no_text_is_both_a_size_and_a_speed(text):
             read.append(parse(text))
     assert len(read) <= 1
     assert all(number >= 0 for number in read)
+
+
+def test_supported_merges_by_key_and_use_is_replaced_whole(tmp_path):
+    write(
+        tmp_path,
+        base="extends: ascend-910b\nuse: {pairs: rw, mix_types: false}\n",
+        mine="extends: base.yaml\nuse: {pairs: dp}\n"
+        "supported: {limits: {embedding_dim: {max: 512}}}\n",
+    )
+    mine, built_in = load_profile(tmp_path / "mine.yaml"), load_profile("ascend-910b")
+    widths = mine.supported.limits.embedding_dim
+    assert (widths.min, widths.max, mine.supported.pairs) == (8, 512, built_in.supported.pairs)
+    assert (mine.use.allowed(), mine.use.mix_types) == ((("data_parallel", "dense"),), True)
