@@ -48,9 +48,13 @@ class Pass(NamedTuple):
         return self.problem.cluster.device == "cpu" or not self.last_resort
 
 
-def best_plan(problem: Problem, traits: Sequence[Traits], engine: Engine, policy: Policy) -> Found:
+def best_plan(
+    problem: Problem, traits: Sequence[Traits], engine: Engine, policy: Policy, cache: MenuCache
+) -> Found:
     def fastest(one: Pass) -> tuple[Pass, Solution] | None:
-        left = None if one.last_resort else partial(menus_of, one.problem, traits, True)
+        left = (
+            None if one.last_resort else partial(menus_of, one.problem, traits, True, cache=cache)
+        )
         solution = solve(one.menus, problem.cluster, one.in_order, engine, left)
         return (one, solution) if solution else None
 
@@ -58,7 +62,7 @@ def best_plan(problem: Problem, traits: Sequence[Traits], engine: Engine, policy
     conflicts, unfinished = {}, False
     for kind, variant in _variants(problem).items():
         try:
-            outcome = _in_passes(variant, traits, engine, fastest, None)
+            outcome = _in_passes(variant, traits, engine, fastest, cache)
         except TimeLimitError:
             if not solved:
                 raise
@@ -76,7 +80,7 @@ def best_plan(problem: Problem, traits: Sequence[Traits], engine: Engine, policy
     ceiling_ms = fastest_ms * (1 if policy.name == "fastest" else 1 + policy.slowdown)
     best = min(
         (
-            _by_policy(policy, one, solution, traits, ceiling_ms, engine)
+            _by_policy(policy, one, solution, traits, ceiling_ms, engine, cache)
             for one, solution in solved
             if solution.step_ms <= ceiling_ms * _NEARLY_EQUAL
         ),
@@ -85,14 +89,20 @@ def best_plan(problem: Problem, traits: Sequence[Traits], engine: Engine, policy
     return Found(best.choices, bound_ms, fastest_ms)
 
 
-def evident_limits(problem: Problem, traits: Sequence[Traits], cache: MenuCache) -> list[Conflict]:
-    """Empty unless it is plain without a search that there is no plan."""
+def evident_limits(
+    problem: Problem, traits: Sequence[Traits], cache: MenuCache, thorough: bool
+) -> list[Conflict]:
+    """Empty unless it is plain without a search that there is no plan.
+
+    Only if `thorough` does that hold for the candidates of the last resort too.
+    """
     conflicts = {}
     for kind, variant in _variants(problem).items():
-        widest = Pass(variant, menus_of(variant, traits, True, twins=True, cache=cache), True)
-        if (conflict := evident_conflict(variant, widest.menus, widest.in_order)) is None:
+        menus = menus_of(variant, traits, thorough, twins=True, cache=cache)
+        if conflict := evident_conflict(variant, menus, Pass(variant, menus, thorough).in_order):
+            conflicts[kind] = conflict
+        else:
             return []
-        conflicts[kind] = conflict
     return _limits(problem, conflicts)
 
 
@@ -128,7 +138,7 @@ def _in_passes(
     traits: Sequence[Traits],
     engine: Engine,
     attempt: Callable[[Pass], _Found | None],
-    cache: MenuCache | None,
+    cache: MenuCache,
 ) -> _Found | Conflict:
     searched, conflict = None, None
     for last_resort in (False, True):
@@ -171,13 +181,14 @@ def _by_policy(
     traits: Sequence[Traits],
     ceiling_ms: float,
     engine: Engine,
+    cache: MenuCache,
 ) -> Compromise:
     if policy.name == "fastest":
         return Compromise(solution.choices, (sum(c.candidate.shards for c in solution.choices),))
     # A twin type saves no time or memory, but it can save a type.
     twins = policy.name == "simple"
     for last_resort in (one.last_resort, True):
-        menus = menus_of(one.problem, traits, last_resort, twins=twins or last_resort)
+        menus = menus_of(one.problem, traits, last_resort, twins=twins or last_resort, cache=cache)
         space = Space(menus, one.problem.cluster, one.in_order)
         if (choices := space.adopted(solution.choices)) is not None:
             break

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from constraints.errors import InfeasibleError, PlanningError, bulleted
+from planner.candidates.menus import MenuCache
 from planner.cautions import cautions_of
 from planner.diagnosis import Origins, diagnose
 from planner.options import FASTEST, Policy, SolveOptions
@@ -27,13 +28,13 @@ def solve_problem(
     Without `origins`, an `InfeasibleError` comes at once, and holds only the limits.
     """
     engine = Engine(options, progress)
-    traits = traits_of(problem)
+    traits, cache = traits_of(problem), MenuCache()
     try:
-        found = best_plan(problem, traits, engine, policy)
+        found = best_plan(problem, traits, engine, policy, cache)
     except NoPlanError as proof:
         if origins is None:
             raise InfeasibleError(proof.limits, minimal=False) from None
-        raise diagnose(problem, proof.limits, origins, engine) from None
+        raise diagnose(problem, proof.limits, origins, engine, cache) from None
     placements = tuple(
         Placement(
             module=entry.table.module,

@@ -34,7 +34,7 @@ def evident_conflict(problem: Problem, menus: Sequence[Menu], in_order: bool) ->
         _tables_without_candidates(problem, menus),
         _switch_conflicts(problem, menus),
         _unsheltered_tables(problem, menus, in_order),
-        _together_and_apart(problem, menus),
+        _crowded_apart(problem, menus),
         _memory_shortfalls(problem, menus),
     )
     return next(found, None)
@@ -117,7 +117,7 @@ def _unsheltered_tables(
             yield Conflict(f"{text}, and {_EMPTY_LIMIT}.", tables=tables)
 
 
-def _together_and_apart(problem: Problem, menus: Sequence[Menu]) -> Iterator[Conflict]:
+def _crowded_apart(problem: Problem, menus: Sequence[Menu]) -> Iterator[Conflict]:
     apart: dict[str, list[Menu]] = defaultdict(list)
     for menu in menus:
         for label, _ in menu.bonds.apart if menu.bonds else ():
@@ -129,6 +129,11 @@ def _together_and_apart(problem: Problem, menus: Sequence[Menu]) -> Iterator[Con
             if group == its_group:
                 tables = _labels(problem, [one, other])
                 text = f"must be both together ({group!r}) and apart ({label!r})"
+                yield Conflict(f"{some_of(tables)} {text}.", tables=tables)
+        for pinned, ranks, size in regions_of([menu.bonds for menu in members]):
+            if ranks and len(ranks) == size < len(pinned):
+                tables = _labels(problem, [members[index] for index in pinned])
+                text = f"must be apart ({label!r}), and have only the ranks {sorted(ranks)}"
                 yield Conflict(f"{some_of(tables)} {text}.", tables=tables)
 
 

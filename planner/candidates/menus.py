@@ -17,27 +17,29 @@ _Alike = dict[Request, list[int]]
 
 
 class MenuCache:
-    """Keeps the work on each request, for problems that differ in rules, memory or ranks."""
+    """Keeps the work on each table, for problems that differ in rules, memory or ranks."""
 
     def __init__(self) -> None:
+        self._prices: dict[Hashable, dict[Option, Candidate]] = defaultdict(dict)
         self._legal: dict[Hashable, dict[Request, Menu]] = defaultdict(dict)
         self._fitting: dict[Hashable, dict[Request, Menu]] = defaultdict(dict)
-        # How many candidates it took.
-        self.priced = self.fitted = 0
+        # How many candidates each step took.
+        self.priced = self.listed = self.fitted = 0
 
     def menus(self, problem: Problem, alike: _Alike, last_resort: bool) -> list[Menu]:
         cluster, permit = problem.cluster, permit_of(problem)
         legal = self._legal[permit, last_resort, cluster.world_size, cluster.local_world_size]
-        new = [request for request in alike if request not in legal]
-        sharders = (problem.sharder_of(problem.entries[alike[r][0]].table) for r in new)
-        found = [
-            options_of(request, sharder, permit, cluster, last_resort)
-            for request, sharder in zip(new, sharders, strict=True)
-        ]
-        candidates = priced(new, [options for options, _ in found], cluster)
-        for request, own, (_, reasons) in zip(new, candidates, found, strict=True):
-            legal[request] = Menu([], own, reasons)
-            self.priced += len(own)
+        new = {
+            request: options_of(
+                request, problem.sharder_of(problem.entries[t].table), permit, cluster, last_resort
+            )
+            for request, (t, *_) in alike.items()
+            if request not in legal
+        }
+        prices = self._with_prices({r: options for r, (options, _) in new.items()}, alike, cluster)
+        for (request, (options, reasons)), known in zip(new.items(), prices, strict=True):
+            legal[request] = Menu([], [known[option] for option in options], reasons)
+            self.listed += len(options)
 
         fitting, room = self._fitting[permit, last_resort, cluster], Room(cluster)
         menus = []
@@ -47,6 +49,26 @@ class MenuCache:
                 self.fitted += len(legal[request].candidates)
             menus.append(replace(menu, tables=tables))
         return menus
+
+    def _with_prices(
+        self, wanted: dict[Request, list[Option]], alike: _Alike, cluster: Cluster
+    ) -> list[dict[Option, Candidate]]:
+        ranks = (cluster.world_size, cluster.local_world_size)
+        # With its first table, so that each menu of a problem has candidates of its own.
+        prices = [
+            self._prices[alike[r][0], r.traits, r.position, r.beside_mean, r.bonds, ranks]
+            for r in wanted
+        ]
+        missing = [
+            [option for option in options if option not in known]
+            for options, known in zip(wanted.values(), prices, strict=True)
+        ]
+        for known, options, candidates in zip(
+            prices, missing, priced(list(wanted), missing, cluster), strict=True
+        ):
+            known.update(zip(options, candidates, strict=True))
+            self.priced += len(options)
+        return prices
 
 
 def menus_of(

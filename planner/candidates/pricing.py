@@ -1,6 +1,9 @@
 """Turns legal options into priced candidates, all tables in one pass."""
 
-from collections.abc import Hashable, Sequence
+import gc
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
 
@@ -25,11 +28,29 @@ def leaves_empty(rows: int, span: int) -> bool:
     return -(-rows // span) * (span - 1) >= rows
 
 
+@cache
+def _no_bytes(span: int) -> Blocks:
+    return Blocks(span, span, 0, 0, 0)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Pricing makes many lasting objects and no cycles. Searching them took half its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def priced(
     requests: Sequence[Request], options: Sequence[Sequence[Option]], cluster: Cluster
 ) -> list[list[Candidate]]:
-    if not requests:
-        return []
+    if not any(options):
+        return [[] for _ in requests]
     kinds: list[ShardKind] = []
     starts = []
     for index, (request, offered) in enumerate(zip(requests, options, strict=True)):
@@ -51,6 +72,8 @@ def priced(
 
     def blocks(sizes: list[int], start: int, span: int) -> Blocks:
         shard = kinds[start]
+        if not sizes[start]:
+            return _no_bytes(span)
         if shard.sharding_type not in ROW_SPLIT_TYPES:
             return Blocks(span, span, sizes[start], 0, 0)
         full_count = requests[shard.table].traits.rows // shard.rows

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 from constraints.errors import Conflict, InfeasibleError
+from hardware_profiles.units import format_size
+from planner.candidates.menus import MenuCache
 from planner.diagnosis.clash import smallest_clash
 from planner.diagnosis.demands import Demands, Origins
 from planner.diagnosis.hardware_fixes import hardware_fixes
@@ -15,11 +17,20 @@ __all__ = ["Origins", "diagnose"]
 
 
 def diagnose(
-    problem: Problem, limits: Sequence[Conflict], origins: Origins, engine: Engine
+    problem: Problem, limits: Sequence[Conflict], origins: Origins, engine: Engine, cache: MenuCache
 ) -> InfeasibleError:
     """`limits` are what the whole problem was proven to run into."""
-    trials, demands = Trials(engine), Demands(problem, origins)
+    trials, demands = Trials(engine, cache), Demands(problem, origins)
     clash = smallest_clash(demands, limits, trials)
     fixes = [*rule_fixes(demands, clash.demands, trials), *hardware_fixes(problem, origins, trials)]
-    conflicts = [*clash.limits, *map(demands.as_conflict, clash.demands)]
+    conflicts = [*_beside_the_whole(clash.limits, limits), *map(demands.as_conflict, clash.demands)]
     return InfeasibleError(conflicts, fixes, clash.minimal)
+
+
+def _beside_the_whole(limits: Sequence[Conflict], whole: Sequence[Conflict]) -> list[Conflict]:
+    """The fewest rules may only just clash, where all of them leave much more missing."""
+    first, most = limits[0], whole[0].missing_bytes
+    if len(limits) == 1 and first.missing_bytes and most and most > 1.01 * first.missing_bytes:
+        text = f"{first} Under all the job's rules, {format_size(most)} are missing."
+        return [Conflict(text, **vars(first))]
+    return list(limits)

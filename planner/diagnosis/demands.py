@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from constraints.errors import Conflict, some_of
 from constraints.matching import KeyedRule, described_key, merged
 from constraints.places import place_of
 from constraints.rule import Rule, fields_set
-from constraints.use import Use
+from constraints.use import Use, read_use
 from constraints.vocabulary import SHARDING_TYPES
 from hardware_profiles.profile import Profile
 from planner.problem import Problem
@@ -139,6 +139,8 @@ class Demands:
         tables = [self.problem.entries[index].label for index in demand.tables]
         place = place_of(given.constraints, demand.key) if demand.key else place_of(given.use)
         verb = "allows only" if demand.key is None else "sets"
+        if demand.key is None and given.use is not None:
+            demand = replace(demand, fields=dict(read_use(given.use)))
         text = f"{name[0].upper()}{name[1:]} {verb} {demand}."
         return Conflict(text, rule=demand.key, tables=tables, place=place or None)
 

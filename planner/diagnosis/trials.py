@@ -9,20 +9,21 @@ from planner.capabilities import limit_faults
 from planner.passes import evident_limits, proven_limits
 from planner.problem import Problem
 from planner.solver.engine import Engine
-from planner.traits import traits_of
+from planner.traits import Traits, traits_of
 
 _Item = TypeVar("_Item")
 
 # In the solver's units of work, of which about a quarter pass in a second.
 _SEARCH_WORK = 0.12
-_WORK_PER_TRIAL, _WORK_PER_TABLE = 2e-4, 1.2e-5
+_WORK_PER_TRIAL, _WORK_PER_TABLE = 2e-4, 8e-6
 _WORK_PER_PRICE, _WORK_PER_FIT, _WORK_PER_SEARCHED = 3e-6, 5e-7, 1e-4
 
 
 class Trials:
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._cache = engine, MenuCache()
+    def __init__(self, engine: Engine, cache: MenuCache) -> None:
+        self._engine, self._cache = engine, cache
         self._spent, self._allowance = 0.0, 0.0
+        self._traits: tuple[object, list[Traits]] = (None, [])
 
     def allow(self, work: float) -> None:
         """Starts a step, so that one hard step cannot starve the others."""
@@ -34,14 +35,17 @@ class Trials:
 
     def evident(self, problem: Problem) -> list[Conflict]:
         """The limits that plainly rule out a plan, if any."""
-        self._spent += _WORK_PER_TRIAL + _WORK_PER_TABLE * len(problem.entries)
         try:
-            faults = limit_faults(problem)
-            return [*map(Conflict, faults)] or evident_limits(
-                problem, traits_of(problem), self._cache
-            )
+            if faults := limit_faults(problem):
+                return [Conflict(fault) for fault in faults]
+            traits = self._traits_of(problem)
         except InputError as error:
             return [Conflict(str(error))]
+        for thorough in (False, True):
+            self._spent += _WORK_PER_TRIAL + _WORK_PER_TABLE * len(problem.entries)
+            if not (limits := evident_limits(problem, traits, self._cache, thorough)):
+                break
+        return limits
 
     def proven(self, problem: Problem) -> list[Conflict] | None:
         """The limits that rule out a plan. Empty if a plan was found, and None if it stays open."""
@@ -49,7 +53,7 @@ class Trials:
             return limits
         engine = self._engine.for_any_plan(_SEARCH_WORK * max(1.0, self._engine.options.effort))
         try:
-            return proven_limits(problem, traits_of(problem), engine, self._cache)
+            return proven_limits(problem, self._traits_of(problem), engine, self._cache)
         except TimeLimitError:
             return None
         finally:
@@ -71,12 +75,19 @@ class Trials:
             middle = high - 1 if needed else 0
             while low < high and not self.exhausted:
                 low, high = (low, middle) if suffice(rest[:middle] + needed) else (middle + 1, high)
-                middle = (low + high) // 2
+                # Short heads first: most clashes are of few rules.
+                middle = min((low + high) // 2, 3 * low)
             rest = rest[:high]
             if rest and low == high:
                 needed.insert(0, rest.pop())
         return rest + needed
 
+    def _traits_of(self, problem: Problem) -> list[Traits]:
+        if self._traits[0] is not problem.entries:
+            self._traits = (problem.entries, traits_of(problem))
+        return self._traits[1]
+
     def _work(self) -> float:
         cache = self._cache
-        return self._spent + _WORK_PER_PRICE * cache.priced + _WORK_PER_FIT * cache.fitted
+        looked_at = cache.listed + cache.fitted
+        return self._spent + _WORK_PER_PRICE * cache.priced + _WORK_PER_FIT * looked_at
