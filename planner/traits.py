@@ -54,6 +54,9 @@ class Traits:
     cache_is_lfu: bool
     prefetched: bool
     cache_misses: float
+    # Held by a managed-collision module for each row, and for each id of a step.
+    row_bytes: int
+    id_bytes: int
     collection: Hashable
     # Tables of one collection and sharding type share an FBGEMM kernel if this is equal.
     kernel_settings: Hashable
@@ -86,13 +89,21 @@ def _traits(problem: Problem, entry: Entry) -> Traits:
         )
     if table.dtype == "bf16":
         raise InputError("FBGEMM cannot train a bf16 table, on CPU or CUDA. Use fp16 or fp32.")
+    wrapper = entry.wrapper
+    if wrapper and (misfit := wrapper.misfit(table.num_embeddings, problem.cluster.world_size)):
+        raise InputError(misfit)
     params: dict[str, Any] = {**sharder.fused_params, **entry.backward_params, **_carried(rule)}
     load_factor = params.pop("cache_load_factor", DEFAULT_LOAD_FACTOR)
     _check_kernel_params(params, load_factor)
     if params.get("use_one_tbe_per_table"):
         params["use_one_tbe_per_table"] = table.name
 
-    ids, pooled_outputs = _traffic(entry, problem.batch_size)
+    ids, outputs = _traffic(entry, problem.batch_size)
+    # A tower's sequences never leave its host, so they are planned as pooled tables are, with each
+    # rank of that host returning its share of the rows.
+    in_tower = wrapper is not None and wrapper.sequence_tower
+    if table.sequence:
+        outputs = ids / problem.cluster.local_world_size if in_tower else ids
     optimizer = entry.optimizer or "sgd"
     element_states, row_states = _STATES[optimizer]
     if optimizer == "rowwise_adagrad":
@@ -106,10 +117,10 @@ def _traits(problem: Problem, entry: Entry) -> Traits:
         dtype=table.dtype,
         element_bytes=element_bytes,
         mean=table.pooling == "mean",
-        sequence=table.sequence,
+        sequence=table.sequence and not in_tower,
         weighted=table.is_weighted or bool(rule.is_weighted),
         ids=ids,
-        outputs=ids if table.sequence else pooled_outputs,
+        outputs=outputs,
         output_dtype=params.get("output_dtype", "fp32"),
         all_to_all_bytes=sharder.all_to_all_bytes or (element_bytes, element_bytes),
         reduce_scatter_bytes=sharder.reduce_scatter_bytes or (element_bytes, element_bytes),
@@ -124,10 +135,17 @@ def _traits(problem: Problem, entry: Entry) -> Traits:
         cache_is_lfu=params.get("cache_algorithm") == "lfu",
         prefetched=bool(params.get("prefetch_pipeline")),
         cache_misses=stats.expected_lookups * stats.miss_rate if stats else 0.0,
+        row_bytes=wrapper.row_bytes if wrapper else 0,
+        id_bytes=wrapper.id_bytes if wrapper else 0,
         # An EmbeddingCollection's tables all have one width.
-        collection=(table.module, table.embedding_dim if table.sequence else None),
+        collection=(_collection(entry), table.embedding_dim if table.sequence else None),
         kernel_settings=(table.dtype, table.pooling, tuple(sorted(params.items()))),
     )
+
+
+def _collection(entry: Entry) -> Hashable:
+    """The towers of one module each have a collection of their own."""
+    return entry.table.module, entry.wrapper and entry.wrapper.tower_index
 
 
 def _carried(rule: Rule) -> dict[str, Any]:
@@ -196,13 +214,13 @@ def _traffic(entry: Entry, batch_size: int) -> tuple[float, float]:
 
 def _collection_faults(problem: Problem) -> list[str]:
     faults, seen = [], set()
-    first_of_module: dict[str, Entry] = {}
+    first_of_module: dict[Hashable, Entry] = {}
     for entry in problem.entries:
         table = entry.table
         if (table.module, table.name) in seen:
             faults.append(f"{entry.label!r} appears twice. Rename one, or give each its module.")
         seen.add((table.module, table.name))
-        first = first_of_module.setdefault(table.module, entry)
+        first = first_of_module.setdefault(_collection(entry), entry)
         alike = table.sequence == first.table.sequence and (
             not table.sequence or table.embedding_dim == first.table.embedding_dim
         )

@@ -52,6 +52,7 @@ def shard_memory(shards: ShardBatch) -> Memory:
     buffers = np.ceil(shards.ids * (ID_BYTES + _ID_WEIGHT_BYTES * shards.weighted)) + np.ceil(
         shards.output_elements * shards.number(lambda table: DTYPE_BYTES[table.output_dtype])
     )
+    buffers += _remapping(shards)
     total = weights + optimizer + cache + buffers
 
     if shards.cluster.device == "cpu":
@@ -71,6 +72,13 @@ def shard_memory(shards: ShardBatch) -> Memory:
             host = np.maximum(host, (weights + optimizer) * offloaded)
     parts = (weights, optimizer, cache, buffers, device, host, cache_column)
     return Memory(*(np.minimum(part, _CEILING).astype(np.int64) for part in parts))
+
+
+def _remapping(shards: ShardBatch) -> Floats:
+    """A managed-collision module's map and its history of ids. Neither is ever offloaded."""
+    held = shards.rows * shards.number(lambda table: table.row_bytes)
+    history: Floats = np.ceil(shards.ids * shards.number(lambda table: table.id_bytes))
+    return held + history
 
 
 def _cache(shards: ShardBatch) -> tuple[Floats, Floats]:

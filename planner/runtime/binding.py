@@ -62,6 +62,10 @@ def bind(result: Result, model: nn.Module, sharders: Sequence[Any], device: Devi
             "entries": tuple(entries),
             "pooled_sharder": actual.pooled_sharder.model_copy(update=unrestricted),
             "sequence_sharder": actual.sequence_sharder.model_copy(update=unrestricted),
+            "module_sharders": {
+                path: sharder.model_copy(update=unrestricted)
+                for path, sharder in actual.module_sharders.items()
+            },
             "from_model": True,
         }
     )

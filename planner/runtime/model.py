@@ -1,13 +1,11 @@
-"""Finds the tables of a model, and refuses what cannot be sharded correctly."""
+"""Reads the tables of a model, and refuses what cannot be sharded correctly."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
-from torchrec import EmbeddingBagCollection, EmbeddingCollection, EmbeddingConfig
-from torchrec.distributed.sharding_plan import get_default_sharders
-from torchrec.distributed.types import ShardedModule
+from torchrec import EmbeddingConfig
 from torchrec.distributed.utils import optimizer_type_to_emb_opt_type
 from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 
@@ -15,9 +13,12 @@ from constraints.errors import InputError
 from constraints.matching import qualified
 from constraints.vocabulary import Device
 from planner.assemble import DENSE_PARAMETER_COPIES, Inventory
-from planner.problem import Entry, FusedParams
+from planner.problem import Entry, FusedParams, Sharder
+from planner.runtime.discovery import Found, find_collections, repeated_children
 from planner.runtime.fused_params import to_plain
-from planner.runtime.sharders import by_kind, read_sharder
+from planner.runtime.kinds import POOLED, SEQUENCE, by_kind, kind_of
+from planner.runtime.sharders import read_sharder
+from planner.runtime.wrappers import row_tensors, wrapper_notes, wrappers_of
 from planner.table import Table
 
 _UNSUPPORTED_CONFIG_FIELDS = (
@@ -32,31 +33,45 @@ def read_model(model: nn.Module, sharders: Sequence[Any] | None, device: Device)
     collections = find_collections(model, sharders)
     inventory = Inventory([], from_model=True)
     weights = {}
-    for path, collection in collections.items():
-        sequence = isinstance(collection, EmbeddingCollection)
-        configs = collection.embedding_configs() if sequence else collection.embedding_bag_configs()
-        weighted = not sequence and collection.is_weighted()
-        for config in configs:
-            table = read_config(config, path, sequence, weighted)
-            label = qualified(path, table.name)
-            weight = weights[label] = table_modules(collection)[table.name].weight
+    for found in collections:
+        wrappers = wrappers_of(found, collections, model)
+        for config in found.configs:
+            table = read_config(config, found.path, found.sequence, found.weighted)
+            label = qualified(found.path, table.name)
+            weight = weights[label] = found.tables[table.name].weight
             if tuple(weight.shape) != (table.num_embeddings, table.embedding_dim):
                 raise InputError(f"{label!r} has a weight of another shape than its config's.")
-            inventory.entries.append(Entry(table=table, backward_params=_backward(label, weight)))
+            backward, wrapper = _backward(label, weight), wrappers.get(table.name)
+            inventory.entries.append(Entry(table=table, backward_params=backward, wrapper=wrapper))
     _refuse_ties(model, weights)
 
-    sharded = {id(weight) for weight in weights.values()}
-    dense = sum(p.numel() * p.element_size() for p in model.parameters() if id(p) not in sharded)
-    buffers = sum(buffer.numel() * buffer.element_size() for buffer in model.buffers())
-    inventory.dense_bytes = DENSE_PARAMETER_COPIES * dense + buffers
+    inventory.dense_bytes = dense_bytes(model, collections)
     inventory.notes += [
         f"{qualified(path, name)!r} repeats a module under one parent. Plan.shard() handles that, "
         "but DistributedModelParallel alone would leave it unsharded."
         for path, _, name, _ in repeated_children(model)
-        if any(model.get_submodule(qualified(path, name)) is c for c in collections.values())
+        if any(model.get_submodule(qualified(path, name)) is found.module for found in collections)
     ]
+    inventory.notes += dict.fromkeys(n for one in collections for n in wrapper_notes(one, device))
     apply_sharders(inventory, sharders, device)
     return inventory
+
+
+def dense_bytes(
+    model: nn.Module, collections: Sequence[Found], copies: float = DENSE_PARAMETER_COPIES
+) -> int:
+    """What each rank holds of `model` beside its shards. Any host may get a tower's interaction."""
+    sharded = {
+        id(tensor)
+        for found in collections
+        for name, table in found.tables.items()
+        for tensor in (table.weight, *row_tensors(found, name))
+    }
+    parameters, buffers = (
+        sum(t.numel() * t.element_size() for t in tensors if id(t) not in sharded)
+        for tensors in (model.parameters(), model.buffers())
+    )
+    return round(copies * parameters) + buffers
 
 
 def read_config(
@@ -85,84 +100,22 @@ def read_config(
 
 def apply_sharders(inventory: Inventory, sharders: Sequence[Any] | None, device: Device) -> None:
     """Records the sharders, and gives each table the optimizer that torchrec would."""
-    kinds = {entry.table.sequence for entry in inventory.entries}
-    found = by_kind(sharders) if sharders is not None else {}
-    if sharders is not None and not kinds <= found.keys():
-        missing = (
-            "EmbeddingCollection" if True in kinds - found.keys() else "EmbeddingBagCollection"
-        )
-        raise InputError(f"sharders has none for some of the tables. Add an {missing}Sharder.")
-    if False in kinds and found:
-        inventory.pooled_sharder = read_sharder(found[False], False, device)
-    if True in kinds and found:
-        inventory.sequence_sharder = read_sharder(found[True], True, device)
+    given = by_kind(sharders) if sharders is not None else {}
+    records = {}
+    for kind in dict.fromkeys(map(kind_of, inventory.entries)):
+        if kind in given:
+            records[kind] = read_sharder(given[kind], kind, device)
+        elif sharders is not None:
+            name = kind.sharder.__name__
+            raise InputError(f"sharders has none for some of the tables. Add an {name}.")
+    inventory.pooled_sharder = records.get(POOLED, inventory.pooled_sharder)
+    inventory.sequence_sharder = records.get(SEQUENCE, inventory.sequence_sharder)
     for index, entry in enumerate(inventory.entries):
-        sharder = inventory.sequence_sharder if entry.table.sequence else inventory.pooled_sharder
+        sharder = records.get(kind_of(entry), Sharder())
+        if entry.wrapper:
+            inventory.module_sharders[entry.table.module] = sharder
         optimizer = {**sharder.fused_params, **entry.backward_params}.get("optimizer")
         inventory.entries[index] = entry.model_copy(update={"optimizer": optimizer})
-
-
-def find_collections(model: nn.Module, sharders: Sequence[Any] | None) -> dict[str, Any]:
-    """Each collection once, under the path at which DistributedModelParallel first meets it."""
-    if not isinstance(model, nn.Module):
-        raise InputError(f"Expected an nn.Module, not a {type(model).__name__}.")
-    plannable = {EmbeddingBagCollection, EmbeddingCollection}
-    if sharders is not None:
-        plannable = {sharder.module_type for sharder in by_kind(sharders).values()}
-    shardable = tuple(s.module_type for s in [*get_default_sharders(), *(sharders or ())])
-    found: dict[str, Any] = {}
-    seen = set()
-
-    def visit(path: str, module: nn.Module) -> None:
-        if id(module) in seen:
-            return
-        seen.add(id(module))
-        if type(module) in plannable:
-            found[path] = module
-        elif isinstance(module, (ShardedModule, *shardable)):
-            raise InputError(
-                f"The module {path!r}, a {type(module).__name__}, {_objection(module)}"
-            )
-        else:
-            for name, child in module.named_children():
-                visit(qualified(path, name), child)
-
-    visit("", model)
-    for sharder in by_kind(sharders or []).values():
-        for path, collection in found.items():
-            if type(collection) is sharder.module_type and set(
-                sharder.shardable_parameters(collection)
-            ) != set(table_modules(collection)):
-                raise InputError(f"The sharder leaves out tables of {path!r}. torchrec needs all.")
-    return found
-
-
-def table_modules(collection: Any) -> Any:
-    sequence = isinstance(collection, EmbeddingCollection)
-    return collection.embeddings if sequence else collection.embedding_bags
-
-
-def repeated_children(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, str]]:
-    """A parent's path, the parent, a repeated child's name and its first name.
-
-    `named_children` skips repeats, so torchrec replaces only the first with its sharded form.
-    """
-    for path, parent in model.named_modules():
-        first_names: dict[int, str] = {}
-        for name, child in parent._modules.items():
-            if child is not None and first_names.setdefault(id(child), name) != name:
-                yield path, parent, name, first_names[id(child)]
-
-
-def _objection(module: nn.Module) -> str:
-    if isinstance(module, ShardedModule):
-        return "is already sharded. Pass the model as it was built."
-    if isinstance(module, EmbeddingBagCollection | EmbeddingCollection):
-        return "has no sharder whose module_type is exactly its type. Add one to sharders."
-    return (
-        "cannot be planned: shardplan supports EmbeddingBagCollection and EmbeddingCollection. "
-        "Move its tables into one of them."
-    )
 
 
 def _backward(label: str, weight: nn.Parameter) -> FusedParams:

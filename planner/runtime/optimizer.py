@@ -79,10 +79,11 @@ def make_optimizer(sharded: Any, dense: Callable[[list[nn.Parameter]], Any] | No
 def _replica_settings(sharded: Any) -> Iterator[tuple[int, dict[str, Any]]]:
     """For each data-parallel table's weight, the settings that it would have had if fused."""
     for module in sharded.module.modules():
+        tables = getattr(module, "embedding_bags", None) or getattr(module, "embeddings", None)
+        # A wrapper lists its collection's lookups again, and has no tables itself.
         for lookup in getattr(module, "_lookups", ()):
-            if not isinstance(lookup, DistributedDataParallel):
+            if tables is None or not isinstance(lookup, DistributedDataParallel):
                 continue
-            tables = getattr(module, "embedding_bags", None) or module.embeddings
             for config in lookup.module.grouped_configs:
                 params = to_plain(config.fused_params or {})
                 if params.get("optimizer", "sgd") not in REPLICA_OPTIMIZERS:

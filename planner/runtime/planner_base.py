@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from torch import nn
 from torchrec.distributed.planner import ParameterConstraints
 from torchrec.distributed.planner.storage_reservations import HeuristicalStorageReservation
 from torchrec.distributed.planner.types import PlannerError, PlannerErrorType
@@ -14,6 +15,8 @@ from torchrec.distributed.types import ShardingPlan, ShardingPlanner
 from constraints import errors
 from planner.problem import Problem
 from planner.reserve import RESERVED_SHARE
+from planner.runtime.discovery import find_collections
+from planner.runtime.model import dense_bytes
 
 __all__ = ["ShardingPlan", "ShardingPlanner", "get_default_sharders"]
 
@@ -77,6 +80,18 @@ def reserved_topology(
         if name in by_name and isinstance(given, ParameterConstraints):
             by_name[name] = given
     try:
-        return reservation.reserve(topology, problem.batch_size, module, list(sharders), by_name)
+        left = reservation.reserve(topology, problem.batch_size, module, list(sharders), by_name)
     except PlannerError as error:
         raise errors.InfeasibleError([str(error)]) from None
+    if (
+        type(reservation) is HeuristicalStorageReservation
+        and not reservation._dense_tensor_estimate
+    ):
+        # It counts nothing inside a sharded module, where processors and interactions lie.
+        collections = find_collections(module, sharders)
+        inside = nn.ModuleList([found.module for found in collections])
+        missed = dense_bytes(inside, collections, reservation._parameter_multiplier)
+        memory = "ddr" if topology.compute_device == "cpu" else "hbm"
+        for device in left.devices:
+            setattr(device.storage, memory, getattr(device.storage, memory) - missed)
+    return left

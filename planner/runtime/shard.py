@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torchrec import EmbeddingBagCollection
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.comm import get_local_size, get_topology_domain_multiple
 from torchrec.distributed.types import ShardingEnv
@@ -18,9 +17,10 @@ from planner.result import Result
 from planner.runtime.binding import bind
 from planner.runtime.collective import group_or_world, on_every_rank
 from planner.runtime.devices import device_type
-from planner.runtime.model import find_collections, repeated_children
-from planner.runtime.sharders import sharders_for
+from planner.runtime.discovery import find_collections, repeated_children
+from planner.runtime.sharders import for_cpu, sharders_for
 from planner.runtime.sharding_plan import build
+from planner.runtime.weights import after_sharding, before_sharding
 from planner.verify import faults_of
 
 
@@ -37,10 +37,11 @@ def shard_model(
 
     def prepare() -> tuple[Any, list[Any], torch.device]:
         where = _device(result, device, group)
-        _check_ranks(result, group, where)
+        _check_world(result, group)
         used = sharders_for(result.problem, sharders)
         kind: Device = "cpu" if where.type == "cpu" else "cuda"
         bound = bind(result, model, used, kind)
+        _check_hosts(bound, group, where)
         if where.type == "cuda":
             capacity = torch.cuda.get_device_properties(where).total_memory
             check_capacity(bound, dist.get_rank(group), capacity)
@@ -49,24 +50,20 @@ def shard_model(
     plan, used, where = on_every_rank(group, fingerprint, prepare)
     collections = find_collections(model, used)
     repeats = list(repeated_children(model))
+    processors = before_sharding(collections, where)
     sharded = DistributedModelParallel(
         model,
         env=ShardingEnv.from_process_group(group),
         device=where,
         plan=plan,
-        sharders=used,
+        sharders=list(map(for_cpu, used)) if where.type == "cpu" else used,
         init_data_parallel=False,
         init_parameters=False,
         data_parallel_wrapper=data_parallel_wrapper,
     )
     for _, parent, name, first_name in repeats:
         setattr(parent, name, getattr(parent, first_name))
-    for path, original in collections.items():
-        # torchrec keeps the weights of every collection but a pooled one on the CPU.
-        if isinstance(original, EmbeddingBagCollection):
-            weights = {k: v for k, v in original.state_dict().items() if v.device.type == "cpu"}
-            if weights:
-                sharded.module.get_submodule(path).load_state_dict(weights, strict=False)
+    after_sharding(sharded.module, collections, processors)
     sharded.init_parameters = True
     sharded.init_data_parallel()
     return sharded
@@ -100,7 +97,7 @@ def _device(result: Result, given: Any, group: Any) -> torch.device:
     return torch.device("cuda", local_rank if index is None else index)
 
 
-def _check_ranks(result: Result, group: Any, device: torch.device) -> None:
+def _check_world(result: Result, group: Any) -> None:
     cluster, world = result.problem.cluster, dist.get_world_size(group)
     if world != cluster.world_size:
         raise InputError(
@@ -109,9 +106,14 @@ def _check_ranks(result: Result, group: Any, device: torch.device) -> None:
         )
     if world != dist.get_world_size() and dist.get_process_group_ranks(group)[0] != 0:
         raise InputError("torchrec can shard only over a process group that starts at rank 0.")
+
+
+def _check_hosts(result: Result, group: Any, device: torch.device) -> None:
+    cluster, world = result.problem.cluster, dist.get_world_size(group)
     by_host = any(p.sharding_type in HOST_WIDE_TYPES for p in result.placements)
+    by_host |= any(entry.wrapper and entry.wrapper.host_group for entry in result.problem.entries)
     if by_host and world != dist.get_world_size():
-        raise InputError("table_row_wise and grid_shard need the default process group.")
+        raise InputError("table_row_wise, grid_shard and towers need the default process group.")
     local = get_local_size(world) * (get_topology_domain_multiple() or 1)
     if (by_host or device.type == "cuda") and local != cluster.local_world_size:
         raise InputError(

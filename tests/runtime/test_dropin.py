@@ -20,8 +20,7 @@ from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterCons
 from torchrec.distributed.planner.shard_estimators import EmbeddingOffloadStats
 from torchrec.distributed.planner.storage_reservations import HeuristicalStorageReservation
 from torchrec.distributed.planner.types import CustomTopologyData, PlannerError
-from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
-from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 
 from planner import CpSatPlanner, InfeasibleError, InputError, Plan, Rule, Table, plan
 from support.jobs import GIB, QUICK, choices, quick_plan, sized
@@ -224,11 +223,11 @@ def test_a_shardable_module_is_never_left_out():
     with pytest.raises(InputError, match=r"'ec'.*has no sharder"):
         result_of(model, [EmbeddingBagCollectionSharder()])
     both = [EmbeddingBagCollectionSharder(), EmbeddingCollectionSharder()]
-    model.processed = FeatureProcessedEmbeddingBagCollection(
-        collection_of([Table("w", 10, 8, is_weighted=True, feature_names="w")]),
-        PositionWeightedModuleCollection({"w": 4}),
+    configs = collection_of(TABLES).embedding_bag_configs()
+    model.fused = FusedEmbeddingBagCollection(
+        configs, torch.optim.SGD, {"lr": 0.1}, device=torch.device("meta")
     )
-    with pytest.raises(InputError, match=r"'processed'.*cannot be planned"):
+    with pytest.raises(InputError, match=r"'fused'.*cannot be planned"):
         result_of(model, both)
 
 
