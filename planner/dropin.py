@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from constraints.errors import InputError, suggestion
-from planner.api import checked_options
+from planner.arguments import DEFAULT_BATCH_SIZE, checked_options
 from planner.assemble import problem_of
 from planner.diagnosis import Origins
 from planner.options import SolveOptions, policy_of
@@ -20,7 +20,6 @@ from planner.runtime.model import read_model
 from planner.runtime.sharding_plan import build
 from planner.runtime.topology import default_topology, read_topology
 
-_DEFAULT_BATCH_SIZE = 512
 _REFUSED = {
     "enumerator": "shardplan lists and prices the candidates itself",
     "proposer": "CP-SAT chooses among the candidates",
@@ -94,7 +93,7 @@ class CpSatPlanner(base.ShardingPlanner):
                 self._options = SolveOptions(
                     **{**dict(self._options), "time_limit": timeout_seconds}
                 )
-        self._batch_size = _DEFAULT_BATCH_SIZE if batch_size is None else batch_size
+        self._batch_size = DEFAULT_BATCH_SIZE if batch_size is None else batch_size
         self._storage_reservation = storage_reservation
         self._constraints, self._use = constraints, use
         self._progress = progress

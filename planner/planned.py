@@ -155,7 +155,8 @@ class Plan:
         problem, planned = self._result.problem, self._result.problem.cluster
         other = read_hardware(hardware, planned.world_size, planned.local_world_size, [])
         changed = {
-            name: getattr(other, name) for name in ("device", "device_memory", "host_memory")
+            name: getattr(other, name)
+            for name in ("name", "device", "device_memory", "host_memory", "supported")
         }
         moved = problem.model_copy(update={"cluster": planned.model_copy(update=changed)})
         if faults := faults_of(moved, self._result.placements):

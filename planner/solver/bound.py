@@ -6,17 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from planner.candidates.bonds import regions_of
 from planner.solver.relaxation import Relaxation
-from planner.solver.space import Space
-
-
-def confined_bound(space: Space, relaxation: Relaxation) -> float:
-    """Pinned and grouped tables put all their work on the few ranks that they have."""
-    work = relaxation.fastest_ms * relaxation.span * relaxation.pieces
-    least = np.where(relaxation.offered, work, np.inf).min(axis=1) * relaxation.counts
-    regions = regions_of([menu.bonds for menu in space.menus])
-    return max((float(least[r.members].sum()) / r.size * (1 - 1e-9) for r in regions), default=0.0)
 
 
 def pooled_bound(relaxation: Relaxation) -> float:

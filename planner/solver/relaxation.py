@@ -18,7 +18,7 @@ from planner.solver.space import Space
 _BISECTIONS = 26
 _PRICE_RANGE = (1e-6, 1e7)
 # Float sums may err in their last digits, and a bound must not.
-_SAFETY = 1 - 1e-9
+SAFETY = 1 - 1e-9
 
 
 @dataclass(frozen=True)
@@ -95,8 +95,10 @@ class Relaxation:
         device_room = self.device_room * memory_share
 
         def with_device_priced(costs: Floats) -> tuple[float, float]:
-            return self._least_price(
-                lambda price: self._used(self.device, costs + price * self.device), device_room
+            return least_price(
+                lambda price: self._used(self.device, costs + price * self.device),
+                device_room,
+                self._scale,
             )
 
         def host_used(price: float) -> float:
@@ -106,37 +108,27 @@ class Relaxation:
             device = [self._used(self.device, side) for side in sides]
             return float(np.interp(device_room, device, [self._used(self.host, s) for s in sides]))
 
-        _, host_price = self._least_price(host_used, self.host_room)
+        _, host_price = least_price(host_used, self.host_room, self._scale)
         base = base + host_price * self.host
         too_low, device_price = with_device_priced(base)
         costs = self._agreeing(base + device_price * self.device)
         credit = device_price * device_room + host_price * self.host_room
-        bound = float(costs.min(axis=1) @ self.counts) * _SAFETY - credit
+        bound = float(costs.min(axis=1) @ self.counts) * SAFETY - credit
         eager = self._agreeing(base + too_low * self.device).argmin(axis=1)
         unswitched = base + device_price * self.device
         least = unswitched.min(axis=1)
-        bounds = (least @ self.counts + unswitched - least[:, None]) * _SAFETY - credit
+        bounds = (least @ self.counts + unswitched - least[:, None]) * SAFETY - credit
         return Relaxed(bound, costs, self._fill(costs, eager, device_room), bounds)
 
     def promising(self, step_ms: float) -> Bools:
         """The candidates that a plan as good as `step_ms` can use."""
-        step_ms /= _SAFETY
+        step_ms /= SAFETY
         relaxed = self.solve(self.shard_ms <= step_ms)
         return self.offered if relaxed is None else relaxed.bounds_ms <= step_ms
 
     def _used(self, sizes: Floats, costs: Floats) -> float:
         self.cells_read += costs.size
         return float(sizes[self._rows, self._agreeing(costs).argmin(axis=1)] @ self.counts)
-
-    def _least_price(self, used_at: Callable[[float], float], room: float) -> tuple[float, float]:
-        """A price just too low to fit the room, and one just high enough."""
-        if used_at(0.0) <= room:
-            return 0.0, 0.0
-        low, high = (factor * max(self._scale, 1e-9) / max(room, 1.0) for factor in _PRICE_RANGE)
-        for _ in range(_BISECTIONS):
-            middle = (low * high) ** 0.5
-            low, high = (low, middle) if used_at(middle) <= room else (middle, high)
-        return low, high
 
     def _fill(self, costs: Floats, eager: Ints, room: float) -> Ints:
         """Alike tables all flip at one price, so let as many as fit keep the larger candidate."""
@@ -176,6 +168,19 @@ class Relaxation:
             totals = (costs[rows] + masks).min(axis=2) @ self.counts[rows]
             costs[rows] += masks[totals.argmin()]
         return costs
+
+
+def least_price(
+    used_at: Callable[[float], float], room: float, scale_ms: float
+) -> tuple[float, float]:
+    """A price just too low to fit the room, and one just high enough."""
+    if used_at(0.0) <= room:
+        return 0.0, 0.0
+    low, high = (factor * max(scale_ms, 1e-9) / max(room, 1.0) for factor in _PRICE_RANGE)
+    for _ in range(_BISECTIONS):
+        middle = (low * high) ** 0.5
+        low, high = (low, middle) if used_at(middle) <= room else (middle, high)
+    return low, high
 
 
 def _stacked(candidate: Candidate, world: int) -> int:

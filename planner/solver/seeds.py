@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -78,7 +79,7 @@ class Seeds:
         state, random = self._state, self._state.random
         is_open = state.open_candidates()
         usable = self._safe & is_open
-        relaxed = self._relaxation.solve(usable & (self._relaxation.shard_ms <= state.best_ms))
+        relaxed = self._priced(usable & (self._relaxation.shard_ms <= state.best_ms), 1.0)
         mixes = [mix for mix in mixes if not mix[~is_open].any()]
         while relaxed is not None:
             source = random.choices(("mix", "best", "relaxed"), (4 * bool(mixes), 3, 2))[0]
@@ -105,12 +106,17 @@ class Seeds:
 
     def _solve(self, usable: Bools, memory_share: float) -> Relaxed | None:
         relaxation, before = self._relaxation, self._relaxation.cells_read
-        relaxed = relaxation.solve(usable, memory_share)
+        relaxed = self._priced(usable, memory_share)
         passes = (relaxation.cells_read - before) / usable.size
         self._state.engine.work += (_LEAST_PASSES + passes) * (
             _WORK_PER_PASS + _WORK_PER_CELL * usable.size
         )
         return relaxed
+
+    def _priced(self, usable: Bools, memory_share: float) -> Relaxed | None:
+        regions = self._state.regions
+        relaxed = self._relaxation.solve(usable, memory_share, regions.surcharge)
+        return relaxed and replace(relaxed, bound_ms=relaxed.bound_ms - regions.credit_ms)
 
     def _rounded(self, mix: Floats) -> list[int]:
         space, random = self._state.space, self._state.random

@@ -7,9 +7,10 @@ from random import Random
 import numpy as np
 
 from planner.cost.batch import Bools
-from planner.solver.bound import confined_bound, pooled_bound
+from planner.solver.bound import pooled_bound
 from planner.solver.engine import Engine
 from planner.solver.layout import FLOAT_SLACK, Layout
+from planner.solver.regions import RegionPrices
 from planner.solver.relaxation import Relaxation
 from planner.solver.space import Choice, Space
 from planner.solver.variables import Scope
@@ -35,6 +36,7 @@ class State:
         tables = len(space.menu_of)
         self.everything = Scope(range(tables), range(space.world), range(space.hosts), True)
         self.relaxation = relaxation or Relaxation(space)
+        self.regions = RegionPrices(space, self.relaxation)
         self.promising = self.relaxation.offered
         # Whether seeds and parts may move tables to host memory. Bounds always count on it.
         self.may_offload = True
@@ -42,7 +44,7 @@ class State:
         self.random = Random(engine.options.seed)
         self.best, self.best_ms = Layout(space), math.inf
         self.bound_ms = 0.0
-        self.raise_bound(max(pooled_bound(self.relaxation), confined_bound(space, self.relaxation)))
+        self.raise_bound(max(pooled_bound(self.relaxation), self.regions.bound_ms))
         # Larger jobs get more work, but far less than in proportion.
         self.scale: float = max(1.0, tables / 100) ** 0.33
         self.start_budget(1.0)
