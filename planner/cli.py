@@ -117,12 +117,12 @@ def _plan(
     )
     if output is not None:
         check_output(output, job)
-    result = plan(**job.arguments, progress=sys.stderr.isatty() if progress is None else progress)
+    # The file itself, so that its warnings are the plan's.
+    arguments = job.arguments | {"tables": file}
+    result = plan(**arguments, progress=sys.stderr.isatty() if progress is None else progress)
     if output is not None:
         result.to_json(output)
     print(result)
-    for note in job.notes:
-        print(f"Warning: {note}", file=sys.stderr)
 
 
 def main() -> None:

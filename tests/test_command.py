@@ -81,6 +81,12 @@ def test_the_example_job_runs_and_flags_override_it(tmp_path):
     assert set(types) == {"table_wise", "row_wise"}
 
 
+def test_a_jobs_warnings_are_the_plans(tmp_path):
+    job = tmp_path / "job.yaml"
+    job.write_text("tables: {a: {num_embeddings: 5, embedding_dim: 8, owner: x}}\nhardware: l4")
+    assert "not used: 'owner'" in invoke(job, "--world-size", 1).stdout
+
+
 def test_a_tables_file_needs_hardware_and_a_world_size():
     with pytest.raises(InputError, match="--hardware a100-80gb --world-size 8"):
         invoke(ROOT / "examples" / "mlperf_dlrm_dcnv2.csv")
