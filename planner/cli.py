@@ -118,8 +118,8 @@ def _plan(
     if output is not None:
         check_output(output, job)
     # The file itself, so that its warnings are the plan's.
-    arguments = job.arguments | {"tables": file}
-    result = plan(**arguments, progress=sys.stderr.isatty() if progress is None else progress)
+    job.arguments["tables"] = file
+    result = plan(**job.arguments, progress=sys.stderr.isatty() if progress is None else progress)
     if output is not None:
         result.to_json(output)
     print(result)
