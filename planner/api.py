@@ -1,5 +1,6 @@
 """`plan()`, the one entry point."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -22,6 +23,8 @@ def plan(
     sharders: Sequence[Any] | None = None,
     policy: str | None = None,
     slowdown: float | str | None = None,
+    previous: Plan | str | os.PathLike[str] | None = None,
+    keep_optimizer_state: bool | None = None,
     reserve: float | str | None = None,
     options: SolveOptions | None = None,
     process_group: Any = None,
@@ -42,9 +45,11 @@ def plan(
         use: The types and kernels that the job may use, such as `["table_*", "rw:fused"]`.
             Defaults to the profile's `use`, and else to all that it supports.
         sharders: torchrec sharders, whose types, kernels and settings are honoured.
-        policy: `"fastest"` (the default), `"headroom"` for the most free memory, or `"simple"`
-            for the fewest shards and types.
+        policy: `"fastest"` (the default), `"headroom"` for the most free memory, `"simple"`
+            for the fewest shards and types, or `"stable"` for the fewest bytes moved.
         slowdown: How much slower than the fastest plan another policy may be. Defaults to 5%.
+        previous: The plan, or its file, that `"stable"` stays close to. It implies that policy.
+        keep_optimizer_state: False lets `"stable"` make choices that old state cannot load into.
         reserve: Memory kept for all but the tables: a share (`0.15`) or a size (`"12GiB"`).
             Defaults to 15%, plus 6 times the dense parameters, plus 20 batches of ids.
         options: Settings of the search.
@@ -69,6 +74,8 @@ def plan(
         sharders=sharders,
         policy=policy,
         slowdown=slowdown,
+        previous=previous,
+        keep_optimizer_state=keep_optimizer_state,
         reserve=reserve,
         options=options,
     )

@@ -11,6 +11,7 @@ from constraints.vocabulary import OPTIMIZERS, Device, Optimizer
 from planner.assemble import Inventory, problem_of
 from planner.diagnosis import Origins
 from planner.hardware import as_profiles, read_hardware
+from planner.io import plan_json
 from planner.io.job import is_job_file, read_job
 from planner.io.tables import read_tables_file, read_tables_frame
 from planner.options import SolveOptions, policy_of
@@ -46,6 +47,8 @@ class Arguments:
     sharders: Sequence[Any] | None = None
     policy: str | None = None
     slowdown: float | str | None = None
+    previous: Any = None
+    keep_optimizer_state: bool | None = None
     reserve: float | str | None = None
     options: SolveOptions | None = None
     notes: tuple[str, ...] = ()
@@ -81,7 +84,9 @@ class Arguments:
     def solve(self, progress: bool = False, diagnosed: bool = True) -> Result:
         """Unless `diagnosed`, an `InfeasibleError` comes at once, and holds only the limits."""
         read = self.with_files_read()
-        options, policy = checked_options(read.options), policy_of(read.policy, read.slowdown)
+        options = checked_options(read.options)
+        keeps_state = True if read.keep_optimizer_state is None else read.keep_optimizer_state
+        policy = policy_of(read.policy, read.slowdown, result_of(read.previous), keeps_state)
         problem, origins, notes = read.prepared()
         with ProgressLine(progress) as line:
             return solve_problem(
@@ -93,6 +98,19 @@ def checked_options(options: SolveOptions | None) -> SolveOptions:
     if options is not None and not isinstance(options, SolveOptions):
         raise InputError(f"options must be a SolveOptions, not a {type(options).__name__}.")
     return options or SolveOptions()
+
+
+def result_of(previous: Any) -> Result | None:
+    """Of a `Plan`, its JSON text or its file."""
+    found = getattr(previous, "_result", previous)
+    if found is None or isinstance(found, Result):
+        return found
+    if not isinstance(previous, str | bytes | os.PathLike):
+        raise InputError(
+            f"previous must be a Plan or its JSON file, not a {type(previous).__name__}. "
+            "Plan.from_torchrec() imports a ShardingPlan."
+        )
+    return plan_json.load(previous)
 
 
 def _read_tables(given: Any, sharders: Sequence[Any] | None, device: Device) -> Inventory:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from constraints.errors import InputError, suggestion
-from planner.arguments import DEFAULT_BATCH_SIZE, checked_options
+from planner.arguments import DEFAULT_BATCH_SIZE, checked_options, result_of
 from planner.assemble import problem_of
 from planner.diagnosis import Origins
 from planner.options import SolveOptions, policy_of
@@ -55,8 +55,10 @@ class CpSatPlanner(base.ShardingPlanner):
         plan_loader: None = None,
         *,
         use: Any = None,
-        policy: str = "fastest",
+        policy: str | None = None,
         slowdown: float | str | None = None,
+        previous: Any = None,
+        keep_optimizer_state: bool = True,
         options: SolveOptions | None = None,
         progress: bool = False,
         **unknown: Any,
@@ -88,7 +90,7 @@ class CpSatPlanner(base.ShardingPlanner):
             self._topology = default_topology() if topology is None else topology
             self._cluster = read_topology(self._topology)
             self._options = checked_options(options)
-            self._policy = policy_of(policy, slowdown)
+            self._policy = policy_of(policy, slowdown, result_of(previous), keep_optimizer_state)
             if timeout_seconds is not None:
                 self._options = SolveOptions(
                     **{**dict(self._options), "time_limit": timeout_seconds}

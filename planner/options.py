@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from constraints.errors import InputError, suggestion
 from constraints.schema import Declared, lower_name
 
-PolicyName = Literal["fastest", "headroom", "simple"]
+PolicyName = Literal["fastest", "headroom", "simple", "stable"]
 _DEFAULT_SLOWDOWN = 0.05
 _MOST_SLOWDOWN = 1000
 
@@ -16,6 +16,9 @@ _MOST_SLOWDOWN = 1000
 class Policy(NamedTuple):
     name: PolicyName = "fastest"
     slowdown: float = 0.0
+    # For "stable": the `Result` to stay close to, and whether its checkpoints must still load.
+    previous: Any = None
+    keeps_state: bool = True
 
 
 FASTEST = Policy()
@@ -65,17 +68,23 @@ class SolveOptions(Declared):
         super().__init__(**fields)
 
 
-def policy_of(name: Any, slowdown: Any) -> Policy:
+def policy_of(name: Any, slowdown: Any, previous: Any = None, keeps_state: Any = True) -> Policy:
     known = get_args(PolicyName)
-    name = "fastest" if name is None else lower_name(name)
+    name = ("fastest" if previous is None else "stable") if name is None else lower_name(name)
     if not isinstance(name, str) or name not in known:
         raise InputError(f"policy {name!r:.60} is unknown. {suggestion(str(name), known)}")
+    if name == "stable" and previous is None:
+        raise InputError("policy 'stable' needs the plan to stay close to. Give previous.")
+    if name != "stable" and previous is not None:
+        raise InputError(f"policy {name!r} makes no use of previous. Choose policy 'stable'.")
+    if not isinstance(keeps_state, bool):
+        raise InputError(f"keep_optimizer_state must be True or False, not {keeps_state!r:.60}.")
     share = _DEFAULT_SLOWDOWN if slowdown is None else share_of(slowdown)
     if share is None or not 0 <= share <= _MOST_SLOWDOWN:
         raise InputError(
             f"slowdown must be a share of the fastest step, such as 0.05 or '5%', not {slowdown!r}."
         )
-    return Policy(next(one for one in known if one == name), share)
+    return Policy(next(one for one in known if one == name), share, previous, keeps_state)
 
 
 def share_of(given: Any) -> float | None:

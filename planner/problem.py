@@ -19,6 +19,7 @@ from constraints.vocabulary import (
     Pair,
     ShardingType,
 )
+from hardware_profiles.calibration import Calibration
 from hardware_profiles.profile import Size, Speed
 from hardware_profiles.supported import Supported
 from planner.table import Table
@@ -62,6 +63,7 @@ class Cluster(Frozen):
     # Of every profile that differs from stock torchrec. All of them apply.
     supported: tuple[Supported, ...] = ()
     default_use: Use | None = None
+    calibration: Calibration | None = None
 
     @model_validator(mode="after")
     def _sizes_agree(self) -> "Cluster":

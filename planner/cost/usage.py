@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from planner.cost.batch import Floats, Ints, ShardBatch, ShardKind
+from planner.cost.calibrated import fixed_ms
 from planner.cost.memory import Memory, kernel_group, shard_memory
 from planner.cost.time import Times, shard_times
 from planner.problem import Cluster
@@ -28,6 +29,8 @@ class Usage:
     times: Times
     memory: Memory
     world_size: int
+    # What every rank pays for the sharding types in use, beside the time of its shards.
+    fixed_ms: float
 
     def by_rank(self, values: Floats | Ints) -> Floats:
         """Sums of bytes are exact: they stay below 2**53 in any plan that fits."""
@@ -38,7 +41,7 @@ class Usage:
 
     @property
     def step_ms(self) -> float:
-        return float(self.by_rank(self.times.total).max())
+        return float(self.by_rank(self.times.total).max()) + self.fixed_ms
 
 
 def usage_of(placements: Sequence[Placement], traits: Sequence[Traits], cluster: Cluster) -> Usage:
@@ -76,7 +79,9 @@ def usage_of(placements: Sequence[Placement], traits: Sequence[Traits], cluster:
         memory.cache[cached] += padding
         memory.device[cached] += padding
     times = _for_each_shard(shard_times(batch, np.array(hosts)), kind_of)
-    return Usage(shards, tables, shards[:, 0], times, memory, cluster.world_size)
+    in_use = {(t.collection, p.sharding_type): t for p, t in zip(placements, traits, strict=True)}
+    fixed = sum(fixed_ms(cluster, kind, table.sequence) for (_, kind), table in in_use.items())
+    return Usage(shards, tables, shards[:, 0], times, memory, cluster.world_size, fixed)
 
 
 def _for_each_shard(costs: _Costs, kind_of: Ints) -> _Costs:
