@@ -85,9 +85,8 @@ def test_a_model_without_tables_gets_an_empty_plan():
 
 
 def test_a_rule_has_every_field_of_parameter_constraints():
-    assert [field.name for field in dataclasses.fields(ParameterConstraints)] == list(
-        Rule.model_fields
-    )
+    theirs = [field.name for field in dataclasses.fields(ParameterConstraints)]
+    assert list(Rule.model_fields) == [*theirs, "ranks", "together", "apart"]
 
 
 def test_runtime_fields_reach_the_torchrec_plan_through_json():

@@ -21,6 +21,7 @@ from support.ranks import run_on_ranks
 
 ALL, FIRST_HOST, SECOND_HOST = (0, 1, 2, 3), (0, 1), (2, 3)
 WRONG = "not close"
+pytestmark = pytest.mark.filterwarnings("ignore:To copy construct")
 
 # The tables with their placements on two hosts, how shard() refuses them, and how torchrec fails.
 HAZARDS = [
@@ -83,11 +84,6 @@ def test_shard_refuses_what_torchrec_gets_wrong():
         assert failure in failed
 
 
-def shard_a_tower_with_torchrec_alone(result):
-    model, sharding_plan = WrappedModel([table_in("tower")]), build(result._result, "cpu")
-    return outcome_of(DistributedModelParallel, model, plan=sharding_plan, sharders=all_sharders())
-
-
 def test_a_plan_warns_of_what_torchrec_cannot_do_on_a_cpu():
     model = WrappedModel([table_in("tower"), table_in("hashed")], "cpu")
     result = quick_plan(model, "cpu", sharders=all_sharders())
@@ -95,8 +91,22 @@ def test_a_plan_warns_of_what_torchrec_cannot_do_on_a_cpu():
     assert "only in eval mode" in " ".join(result.warnings)
     with pytest.raises(RuntimeError, match="readonly"):
         model(model.batch(0, 0))
+
+
+def shard_a_tower_with_torchrec_alone(result):
+    model, sharding_plan = WrappedModel([table_in("tower")]), build(result._result, "cpu")
+    return outcome_of(DistributedModelParallel, model, plan=sharding_plan, sharders=all_sharders())
+
+
+def load_a_towers_own_state(result):
+    sharded = result.shard(WrappedModel([table_in("tower")]))
+    return sharded.load_state_dict(sharded.state_dict(), strict=False).unexpected_keys
+
+
+def test_torchrec_cannot_shard_a_tower_on_a_cpu_or_load_its_state():
     result = quick_plan(WrappedModel([table_in("tower")]), "cpu", sharders=all_sharders())
     assert "device_ids" in run_on_ranks(shard_a_tower_with_torchrec_alone, result)[0]
+    assert "interaction.linear.bias" in run_on_ranks(load_a_towers_own_state, result)[0]
 
 
 class Squared(PositionWeightedModule):

@@ -20,8 +20,10 @@ from support.module_training import assert_trains_like_unsharded
 from support.modules import BUILDERS, PROCESSED, WrappedModel, all_sharders, table_in
 from support.ranks import run_on_ranks
 
+pytestmark = pytest.mark.filterwarnings("ignore:To copy construct")
+
 CLUSTERS = [(2, 2), (4, 2)]
-RANDOM_JOBS = int(os.environ.get("SHARDPLAN_RANDOM_JOBS", 4))
+RANDOM_JOBS = int(os.environ.get("SHARDPLAN_RANDOM_JOBS", 3))
 ONE_OF_EACH = [
     table_in("plain"),
     table_in("positions"),

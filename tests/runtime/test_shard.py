@@ -18,7 +18,7 @@ from torchrec.distributed.types import ShardedModule
 from planner import CpSatPlanner, InputError, Plan, PlanningError, Table, plan
 from planner.runtime.optimizer import ReplicaOptimizer
 from planner.runtime.shard import check_capacity
-from support.jobs import GIB, QUICK, quick_plan, sized
+from support.jobs import GIB, QUICK, gpu, quick_plan, sized
 from support.models import Model, assert_trains_like_unsharded, collection_of
 from support.ranks import run_on_ranks
 
@@ -105,10 +105,9 @@ def try_a_foreign_plan(result):
 
 
 def test_a_plan_for_another_accelerator_runs_on_the_cpu_alone():
-    made = quick_plan(TABLES, constraints=RULES)._result
-    cluster = made.problem.cluster.model_copy(update={"device": "xpu"})
-    problem = made.problem.model_copy(update={"cluster": cluster})
-    result = Plan(made.model_copy(update={"problem": problem}))
+    sharders = [EmbeddingBagCollectionSharder()]
+    result = quick_plan(Model(TABLES), gpu(device="xpu"), constraints=RULES, sharders=sharders)
+    assert "fused_uvm" in result._result.problem.pooled_sharder.offered["row_wise"]
     placement, error = same_on_every_rank(try_a_foreign_plan, result)
     assert placement == "rank:1/cpu"
     assert "rejects the device 'xpu'" in error[1]
