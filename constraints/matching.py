@@ -105,6 +105,6 @@ def as_rule(value: Any) -> Rule:
     except InputError as error:
         raise InputError(str(error).removeprefix("Rule:").strip()) from None
     raise InputError(
-        f"a {type(value).__name__} is not a rule. Give a ParameterConstraints, a Rule, "
+        f"{value!r:.40} is not a rule. Give a ParameterConstraints, a Rule, "
         "a mapping of their fields, or text such as 'row_wise:fused'."
     )

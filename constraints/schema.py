@@ -106,6 +106,6 @@ ByName = BeforeValidator(lower_name)
 OneOrMany = BeforeValidator(one_or_many)
 NoBool = BeforeValidator(_no_bool)
 DTypeName = Annotated[DType, BeforeValidator(_dtype_name)]
-DeviceName = Annotated[str, AfterValidator(_device_name)]
+DeviceName = Annotated[str, AfterValidator(_device_name), ByName]
 Count = Annotated[int, Field(gt=0, le=10**12), NoBool]
 PerSample = Annotated[float, Field(ge=0, le=10**6), NoBool]

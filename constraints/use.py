@@ -39,13 +39,13 @@ class Use(Frozen):
             return {"pairs": _flat(given)}
         if not isinstance(given, Mapping | Use):
             raise ValueError(
-                f"a {type(given).__name__} is no use. Give text such as 'row_wise:fused', "
+                f"{given!r:.40} names no types or kernels. Give text such as 'row_wise:fused', "
                 "or a list such as ['table_*', 'data_parallel']."
             )
         fields = dict(given)
         if "pairs" in fields:
             return {**fields, "pairs": _flat(fields["pairs"])}
-        sides = (fields.pop(name, None) or "*" for name in ("sharding_types", "compute_kernels"))
+        sides = [fields.pop(name, None) or "*" for name in ("sharding_types", "compute_kernels")]
         return {**fields, "pairs": ":".join("|".join(map(str, _flat(side))) for side in sides)}
 
     def allowed(self) -> tuple[Pair, ...]:

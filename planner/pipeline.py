@@ -3,11 +3,14 @@
 from collections.abc import Callable, Sequence
 
 from constraints.errors import InfeasibleError, PlanningError, bulleted
+from planner.candidates.history import History
 from planner.candidates.menus import MenuCache
 from planner.cautions import cautions_of
+from planner.choosing import chosen_plan
 from planner.diagnosis import Origins, diagnose
+from planner.fastest import NoPlanError
 from planner.options import FASTEST, Policy, SolveOptions
-from planner.passes import NoPlanError, best_plan
+from planner.passes import Variant
 from planner.problem import Problem
 from planner.result import Placement, PolicyOutcome, Result
 from planner.solver.engine import Engine
@@ -29,8 +32,9 @@ def solve_problem(
     """
     engine = Engine(options, progress)
     traits, cache = traits_of(problem), MenuCache()
+    history = policy.previous and History(problem, traits, policy.previous)
     try:
-        found = best_plan(problem, traits, engine, policy, cache)
+        found = chosen_plan(Variant(problem, traits, cache), engine, policy, history)
     except NoPlanError as proof:
         if origins is None:
             raise InfeasibleError(proof.limits, minimal=False) from None
@@ -48,7 +52,8 @@ def solve_problem(
     if faults := faults_of(problem, placements):
         raise PlanningError(bulleted("A bug in shardplan: its verifier refused the plan:", faults))
 
-    warnings = [*notes, *cautions_of(problem, traits, placements)]
+    warnings = [*notes, *found.notes, *(history.cautions(placements) if history else ())]
+    warnings += cautions_of(problem, traits, placements)
     if engine.cut_short:
         warnings.append(
             f"The time limit of {options.time_limit:g} s cut the search short, so another run may "

@@ -6,7 +6,7 @@ from typing import TypeVar
 from constraints.errors import Conflict, InputError, TimeLimitError
 from planner.candidates.menus import MenuCache
 from planner.capabilities import limit_faults
-from planner.passes import evident_limits, proven_limits
+from planner.passes import Variant, evident_limits, proven_limits
 from planner.problem import Problem
 from planner.solver.engine import Engine
 from planner.traits import Traits, traits_of
@@ -43,7 +43,7 @@ class Trials:
             return [Conflict(str(error))]
         for thorough in (False, True):
             self._spent += _WORK_PER_TRIAL + _WORK_PER_TABLE * len(problem.entries)
-            if not (limits := evident_limits(problem, traits, self._cache, thorough)):
+            if not (limits := evident_limits(Variant(problem, traits, self._cache), thorough)):
                 break
         return limits
 
@@ -53,7 +53,7 @@ class Trials:
             return limits
         engine = self._engine.for_any_plan(_SEARCH_WORK * max(1.0, self._engine.options.effort))
         try:
-            return proven_limits(problem, self._traits_of(problem), engine, self._cache)
+            return proven_limits(Variant(problem, self._traits_of(problem), self._cache), engine)
         except TimeLimitError:
             return None
         finally:

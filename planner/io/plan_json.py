@@ -9,7 +9,7 @@ from pydantic import Field, ValidationError
 
 from constraints.errors import InputError, bulleted
 from constraints.schema import Frozen, describe
-from planner.io.text_file import read_text
+from constraints.text_file import read_text
 from planner.options import SolveOptions
 from planner.problem import Problem
 from planner.result import Placement, PolicyOutcome, Result

@@ -1,6 +1,5 @@
 """The tables that differ between two plans."""
 
-from collections import Counter
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from constraints.vocabulary import DTYPE_BYTES
 from planner.cost.batch import Ints
-from planner.report.overlap import moved_elements
+from planner.cost.overlap import matching_tables, moved_elements
 from planner.result import Result, shard_array
 from planner.table import Table
 
@@ -26,7 +25,7 @@ class Change(NamedTuple):
 
 def changes_of(old: Result, new: Result) -> Iterator[Change]:
     """In the order of `new`, and then the removed tables."""
-    matches = _matches(old, new)
+    matches = matching_tables(old.problem, new.problem)
     for index in range(len(new.placements)):
         if index not in matches:
             yield Change("added", None, index)
@@ -34,22 +33,6 @@ def changes_of(old: Result, new: Result) -> Iterator[Change]:
             yield change
     for index in sorted(set(range(len(old.placements))) - set(matches.values())):
         yield Change("removed", index, None)
-
-
-def _matches(old: Result, new: Result) -> dict[int, int]:
-    """The old index of each new table that has one."""
-    by_path = {(one.module, one.table): index for index, one in enumerate(old.placements)}
-    by_name = {one.table: index for index, one in enumerate(old.placements)}
-    uses = Counter(one.table for one in (*old.placements, *new.placements))
-    matches = {}
-    for index, one in enumerate(new.placements):
-        namesake = by_name.get(one.table) if uses[one.table] == 2 else None
-        if (one.module, one.table) in by_path:
-            matches[index] = by_path[one.module, one.table]
-        # Tables from a file have no module, and are the same tables as those of the model.
-        elif namesake is not None and not (one.module and old.placements[namesake].module):
-            matches[index] = namesake
-    return matches
 
 
 def _change(old: Result, old_index: int, new: Result, new_index: int) -> Change | None:

@@ -6,16 +6,19 @@ from functools import cache
 
 import numpy as np
 
+from planner.cost.batch import Bools
 from planner.solver.relaxation import Relaxation
 
 
-def pooled_bound(relaxation: Relaxation) -> float:
+def pooled_bound(relaxation: Relaxation, allowed: Bools | bool = True) -> float:
     """No shard is slower than its plan, so a plan pays for a slow shard or does without it."""
-    limits = np.unique(relaxation.shard_ms[relaxation.offered]).tolist()
+    limits = np.unique(relaxation.shard_ms[relaxation.offered & allowed]).tolist()
+    if not limits:
+        return math.inf
 
     @cache
     def with_shards_up_to(index: int) -> float:
-        relaxed = relaxation.solve(relaxation.shard_ms <= limits[index])
+        relaxed = relaxation.solve((relaxation.shard_ms <= limits[index]) & allowed)
         return math.inf if relaxed is None else relaxed.bound_ms
 
     # A plan either has a shard as slow as limits[turn], or only faster ones.

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count
+from typing import NamedTuple
 
 from constraints.errors import TimeLimitError
 from planner.candidates.candidate import Menu
@@ -46,16 +47,26 @@ class Solution:
     lower_bound_ms: float
 
 
+class Manner(NamedTuple):
+    # A share of the usual budget.
+    effort: float = 1.0
+    # Otherwise it raises `GaveUpError` if it finds neither a plan nor a proof soon.
+    patient: bool = True
+    reports: bool = True
+
+
 def solve(
     menus: Sequence[Menu],
     cluster: Cluster,
     in_order: bool,
     engine: Engine,
     last_resort: Callable[[], Sequence[Menu]] | None,
+    manner: Manner,
 ) -> Solution | None:
-    """None when it is proven that there is no plan. With a `last_resort` left, it may give up."""
-    state = State(Space(menus, cluster, in_order), engine)
-    if not _search(state, patient=last_resort is None):
+    """None when it is proven that there is no plan. `last_resort` gives more candidates."""
+    state = State(Space(menus, cluster, in_order), engine, manner.reports)
+    state.start_budget(manner.effort)
+    if not _search(state, manner.patient):
         return None
     best, bound_ms = state.best, state.bound_ms
     if state.has_offloaded and _may_do_without_offloading(state):
@@ -64,7 +75,6 @@ def solve(
             resident = _search_without_offloading(state, last_resort(), cluster)
         if resident.best_ms <= state.best_ms * FLOAT_SLACK:
             best, bound_ms = resident.best, min(bound_ms, resident.bound_ms)
-            engine.report(resident.best_ms, bound_ms)
     choices = [best.choices[table] for table in state.everything.tables]
     return Solution(choices, best.step_ms, max(0.0, bound_ms))
 

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from planner.options import PolicyName
+from planner.candidates.history import History
+from planner.options import Policy
 from planner.solver.engine import Engine
 from planner.solver.layout import layout_of
 from planner.solver.policies.headroom import Headroom
 from planner.solver.policies.simple import Simple
+from planner.solver.policies.stable import Stable
+from planner.solver.policies.trade import Trade
 from planner.solver.space import Choice, Space
-
-_TRADES = {"headroom": Headroom, "simple": Simple}
 
 
 class Compromise(NamedTuple):
@@ -20,10 +21,20 @@ class Compromise(NamedTuple):
 
 
 def compromise(
-    policy: PolicyName, space: Space, start: Sequence[Choice], ceiling_ms: float, engine: Engine
+    policy: Policy,
+    history: History | None,
+    space: Space,
+    start: Sequence[Choice],
+    ceiling_ms: float,
+    engine: Engine,
 ) -> Compromise:
-    trade = _TRADES[policy](layout_of(space, enumerate(start)), ceiling_ms, engine)
+    fastest = layout_of(space, enumerate(start))
+    trade: Trade
+    if history is not None:
+        trade = Stable(fastest, ceiling_ms, engine, history, policy.keeps_state)
+    else:
+        trade = (Simple if policy.name == "simple" else Headroom)(fastest, ceiling_ms, engine)
     best = trade.run()
-    return Compromise(
-        [best.choices[t] for t in range(len(start))], (*trade.score(best), best.step_ms)
-    )
+    # What is left of the ceiling breaks ties, since it differs by the fixed costs.
+    score = (*trade.score(best), best.step_ms - ceiling_ms)
+    return Compromise([best.choices[table] for table in range(len(start))], score)

@@ -41,8 +41,8 @@ class Headroom(Trade):
     def set_objective(self, model: Model, score: tuple[float, ...], whole: bool) -> None:
         model.minimise_excess(self._room(), int(score[0]), total_too=not whole)
 
-    def equally_good(self) -> State:
-        return self._keeping(self._free())
+    def polished(self) -> Layout:
+        return self.fastest_in(self._keeping(self._free()))
 
     def _free(self) -> int:
         return -int(self.best.excess().max())

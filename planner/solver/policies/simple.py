@@ -30,13 +30,16 @@ class Simple(Trade):
             sum(candidate.offloaded for candidate in chosen),
         )
 
+    def is_ideal(self) -> bool:
+        return self.score(self.best) == (len(self.space.menu_of), 1, 0)
+
     def seed(self, work: float) -> None:
         self._tidy(self.best)
         relaxation, random = self.state.relaxation, self.state.random
         shards = relaxation.span * relaxation.pieces * self.ceiling_ms / len(self.space.menu_of)
         ms_per_byte = self.ceiling_ms / max(1.0, float(self.space.device_room.mean()))
         for turn, (_, price) in enumerate(zip(self.steps(work), cycle(_SHARD_PRICES))):
-            if self.score(self.best) == (len(self.space.menu_of), 1, 0):
+            if self.is_ideal():
                 return
             varied = turn >= len(_SHARD_PRICES)
             limit_ms = self.state.best_ms * (random.uniform(0.6, 1) if varied else 1)
@@ -65,13 +68,13 @@ class Simple(Trade):
     def set_objective(self, model: Model, score: tuple[float, ...], whole: bool) -> None:
         model.minimise_complexity(offloading_first=False)
 
-    def equally_good(self) -> State:
+    def polished(self) -> Layout:
         self._tidy(self.best)
         tables: dict[Candidate, list[int]] = defaultdict(list)
         for table, choice in sorted(self.best.choices.items()):
             tables[choice.candidate].append(table)
         menus = [Menu(members, [candidate], []) for candidate, members in tables.items()]
-        return State(self.space.with_menus(menus), self.engine, reports=False)
+        return self.fastest_in(State(self.space.with_menus(menus), self.engine, reports=False))
 
     def _tidy(self, layout: Layout) -> None:
         layout = layout_of(self.space, layout.choices.items())

@@ -10,7 +10,6 @@ from planner.solver.layout import FLOAT_SLACK, Layout, layout_of
 from planner.solver.model import Model
 from planner.solver.neighbourhoods import Parts
 from planner.solver.search import improve
-from planner.solver.space import Space
 from planner.solver.state import SMALL_MODEL, TINY_MODEL, State
 from planner.solver.variables import Scope
 
@@ -41,8 +40,12 @@ class Trade(ABC):
         """`score` is that of the plan which hints the model."""
 
     @abstractmethod
-    def equally_good(self) -> State:
-        """A search in which every plan scores as well as the best."""
+    def polished(self) -> Layout:
+        """The best plan, without the part of the slowdown that bought nothing."""
+
+    def is_ideal(self) -> bool:
+        """Whether it is plain that no plan scores better."""
+        return False
 
     def run(self) -> Layout:
         if self.engine.out_of_time():
@@ -55,9 +58,9 @@ class Trade(ABC):
                 if (scope := self.next_part(parts)) is None:
                     break
                 self._solve_part(parts, scope)
-            if variables <= SMALL_MODEL:
+            if variables <= SMALL_MODEL and not self.is_ideal():
                 self._solve_whole()
-        return self._polished()
+        return self.best if self.engine.out_of_time() else self.polished()
 
     def under_ceiling(self, state: State) -> State:
         """Makes a search refuse all that is slower, as if it had found a plan of that cost."""
@@ -101,15 +104,8 @@ class Trade(ABC):
         layout = layout_of(self.space, model.variables.read(solver).items())
         return self.offer(layout) and status == cp_model.OPTIMAL
 
-    def _polished(self) -> Layout:
-        """Gives back the part of the slowdown that bought nothing."""
-        if self.engine.out_of_time():
-            return self.best
-        state = self.equally_good()
-        state.offer(self._in(state.space, self.best))
+    def fastest_in(self, state: State) -> Layout:
+        """For a search in which every plan scores as well as the best."""
+        state.offer(layout_of(state.space, self.best.choices.items()))
         improve(state, _POLISH_EFFORT)
-        return self._in(self.space, state.best)
-
-    @staticmethod
-    def _in(space: Space, layout: Layout) -> Layout:
-        return layout_of(space, layout.choices.items())
+        return layout_of(self.space, state.best.choices.items())

@@ -1,8 +1,28 @@
 """The weight that must change rank when a table is placed anew. It needs only numpy."""
 
+from collections import Counter
+
 import numpy as np
 
 from planner.cost.batch import Ints
+from planner.problem import Problem
+
+
+def matching_tables(old: Problem, new: Problem) -> dict[int, int]:
+    """The old index of each new table that has one."""
+    before, now = ([entry.table for entry in problem.entries] for problem in (old, new))
+    by_path = {(table.module, table.name): index for index, table in enumerate(before)}
+    by_name = {table.name: index for index, table in enumerate(before)}
+    uses = Counter(table.name for table in (*before, *now))
+    matches = {}
+    for index, table in enumerate(now):
+        namesake = by_name.get(table.name) if uses[table.name] == 2 else None
+        if (table.module, table.name) in by_path:
+            matches[index] = by_path[table.module, table.name]
+        # Tables from a file have no module, and are the same tables as those of the model.
+        elif namesake is not None and not (table.module and before[namesake].module):
+            matches[index] = namesake
+    return matches
 
 
 def moved_elements(old: Ints, new: Ints) -> int:

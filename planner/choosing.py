@@ -1,0 +1,89 @@
+"""The plan that a policy chooses, among those within its slowdown of the fastest."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from constraints.errors import TimeLimitError
+from planner.candidates.history import History
+from planner.fastest import Fastest, NoPlanError, Solved, fastest_plans
+from planner.options import Policy
+from planner.passes import Variant
+from planner.solver.engine import Engine
+from planner.solver.first_plan import GaveUpError
+from planner.solver.layout import FLOAT_SLACK
+from planner.solver.policies import Compromise, compromise
+from planner.solver.space import Choice, Space
+from planner.solver.type_sets import Key
+
+# Of the plans for different sets of types, so many are traded from.
+_MOST_STARTS = 7
+
+
+class Chosen(NamedTuple):
+    choices: list[Choice]
+    lower_bound_ms: float
+    fastest_ms: float
+    notes: Sequence[str] = ()
+
+
+def chosen_plan(whole: Variant, engine: Engine, policy: Policy, history: History | None) -> Chosen:
+    familiar = {
+        (whole.traits[table].collection, past.placement.sharding_type)
+        for table, past in (history.pasts.items() if history else ())
+    }
+    fresh = starts = fastest_plans(whole, engine, familiar)
+    ceiling_ms = fresh.step_ms * (1 if policy.name == "fastest" else 1 + policy.slowdown)
+    notes = []
+    if history and policy.keeps_state:
+        starts = _keeping_state(whole, fresh, history, familiar, engine)
+    if starts.step_ms > ceiling_ms * FLOAT_SLACK:
+        ceiling_ms = starts.step_ms * (1 + policy.slowdown)
+        notes.append(
+            "No plan was found that keeps the optimizer state loadable and is within the slowdown "
+            f"of a fresh plan's estimated {fresh.step_ms:.4g} ms, so this one is within it of the "
+            f"fastest that does ({starts.step_ms:.4g} ms). keep_optimizer_state=False lifts that."
+        )
+    within = [plan for plan in starts.plans if plan.step_ms <= ceiling_ms * FLOAT_SLACK]
+    traded = (_traded(plan, policy, history, ceiling_ms, engine) for plan in within[:_MOST_STARTS])
+    best = min(traded, key=lambda found: found.score)
+    return Chosen(best.choices, fresh.lower_bound_ms, fresh.step_ms, notes)
+
+
+def _keeping_state(
+    whole: Variant, fresh: Fastest, history: History, familiar: set[Key], engine: Engine
+) -> Fastest:
+    """The fastest plans into which a checkpoint loads, or else the fresh ones."""
+    if not any(
+        history.loses_state(table, choice.candidate.sharding_type, choice.candidate.pieces)
+        for plan in fresh.plans
+        for table, choice in enumerate(plan.choices)
+    ):
+        plans = [
+            plan._replace(where=plan.where._replace(variant=variant.narrowed(history.loadable)))
+            for plan in fresh.plans
+            for variant in [plan.where.variant]
+        ]
+        return fresh._replace(plans=plans)
+    with suppress(NoPlanError, GaveUpError, TimeLimitError):
+        return fastest_plans(whole.narrowed(history.loadable), engine, familiar, patient=False)
+    return fresh
+
+
+def _traded(
+    plan: Solved, policy: Policy, history: History | None, ceiling_ms: float, engine: Engine
+) -> Compromise:
+    if policy.name == "fastest":
+        candidates = [choice.candidate for choice in plan.choices]
+        shards, types = sum(c.shards for c in candidates), {c.sharding_type for c in candidates}
+        return Compromise(plan.choices, (sum(c.offloaded for c in candidates), shards, len(types)))
+    variant, last_resort = plan.where
+    # A twin type saves no time or memory, but it can save a type or a move.
+    twins = policy.name != "headroom"
+    for widest in (last_resort or bool(history and history.has_narrow_shards), True):
+        menus = variant.menus(widest, twins or widest)
+        space = Space(menus, variant.problem.cluster, plan.where.in_order)
+        if (choices := space.adopted(plan.choices)) is not None:
+            break
+    assert choices is not None
+    return compromise(policy, history, space, choices, ceiling_ms - plan.fixed_ms, engine)

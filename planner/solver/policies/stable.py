@@ -1,0 +1,172 @@
+"""The fewest tables whose optimizer state is lost, and then the fewest bytes moved."""
+
+from dataclasses import replace
+from itertools import chain, count, product
+
+import numpy as np
+
+from planner.candidates.history import History
+from planner.solver.engine import SOLVED, Engine
+from planner.solver.greedy import Greedy, Recipe
+from planner.solver.layout import FLOAT_SLACK, Layout, layout_of
+from planner.solver.model import Model
+from planner.solver.neighbourhoods import Parts
+from planner.solver.policies.moves import Moves
+from planner.solver.policies.trade import Trade
+from planner.solver.relaxation import Relaxed
+from planner.solver.space import Choice
+from planner.solver.variables import Scope
+
+# How full, in time and in memory, the tables that stay may leave a rank.
+_TIME_SHARES = (1.0, 0.97, 0.93, 0.87, 0.8, 0.65, 0.5)
+_MEMORY_SHARES = (1.0, 0.9, 0.7)
+_WORK_PER_TABLE = 1e-5
+_POLISH_WORK, _MOST_POLISHED = 0.05, 20_000
+
+
+class Stable(Trade):
+    def __init__(
+        self,
+        fastest: Layout,
+        ceiling_ms: float,
+        engine: Engine,
+        history: History,
+        keeps_state: bool,
+    ) -> None:
+        # Alike tables have unlike pasts.
+        own = [replace(menu, tables=[table]) for table, menu in enumerate(fastest.space.menu_of)]
+        start = layout_of(fastest.space.with_menus(own), fastest.choices.items())
+        super().__init__(start, ceiling_ms, engine)
+        self._history, self._moves = history, Moves(history, keeps_state)
+
+    def run(self) -> Layout:
+        choices = super().run().choices.items()
+        return layout_of(self.space, ((t, self._moves.in_best_order(t, c)) for t, c in choices))
+
+    def score(self, layout: Layout) -> tuple[float, ...]:
+        choices = layout.choices.items()
+        return (
+            sum(self._moves.loses_state(table, choice.candidate) for table, choice in choices),
+            sum(self._moves.cost(table, choice) for table, choice in choices),
+        )
+
+    def is_ideal(self) -> bool:
+        return not any(self.score(self.best))
+
+    def seed(self, work: float) -> None:
+        """Keeps old choices while they fit, and places the other tables around them."""
+        relaxation, random = self.state.relaxation, self.state.random
+        old, fresh = self._old_choices(), dict(self.best.choices)
+        relaxed = relaxation.solve(self.state.promising, 1.0, self.state.regions.surcharge)
+        if relaxed is None:
+            return
+        # Those that cannot stay either come last, or take their fresh choice before all others.
+        must_go = {table: choice for table, choice in fresh.items() if table not in old}
+        in_turn = product(_MEMORY_SHARES, _TIME_SHARES, ({}, must_go)[: 1 + bool(must_go)], [0.0])
+        at_random = (
+            (random.choice(_MEMORY_SHARES), 1 - random.random() ** 2 / 2, dict[int, Choice](), 0.5)
+            for _ in count()
+        )
+        for _, (memory, time, first, noise) in zip(
+            self.steps(work), chain(in_turn, at_random), strict=False
+        ):
+            if self.is_ideal():
+                return
+            self._place_around(self._staying(old, first, time, memory, noise), relaxed)
+
+    def next_part(self, parts: Parts) -> Scope | None:
+        costs = [self._moves.cost(t, self.best.choices[t]) for t in range(len(self.best.choices))]
+        if not any(costs):
+            return None
+        random, loads = self.state.random, self.best.ms.copy()
+        (table,) = random.choices(range(len(costs)), np.sqrt(np.array(costs, dtype=float)).tolist())
+        homes = [r for r in self._history.pasts[table].placement.ranks if r < self.space.world]
+        loads[random.choice(homes or self.best.choices[table].starts)] = np.inf
+        return parts.around_highest(self.best, loads, first=table)
+
+    def set_objective(self, model: Model, score: tuple[float, ...], whole: bool) -> None:
+        self._moves.minimise(model)
+
+    def polished(self) -> Layout:
+        """New tables move nothing wherever they go, so they go where the step is fastest."""
+        layout, whole = self.best, self.state.everything
+        new = [table for table in whole.tables if table not in self._history.pasts]
+        if 0 < self.state.promising[new].sum() * self.space.world <= _MOST_POLISHED:
+            ceiling_ms = layout.step_ms
+            old = {table: layout.remove(table) for table in new}
+            model = Model(layout, replace(whole, tables=new), ceiling_ms, old)
+            model.minimise_step_and_load(1.0)
+            solver, status = self.engine.run(model.cp, _POLISH_WORK)
+            found = model.variables.read(solver) if status in SOLVED else old
+            better = layout_of(self.space, {**layout.choices, **found}.items())
+            for table, choice in old.items():
+                layout.add(table, choice)
+            return better if better.step_ms <= ceiling_ms else layout
+        return layout
+
+    def _old_choices(self) -> dict[int, Choice]:
+        """Those that the job still allows, on ranks that it still has."""
+        found: dict[int, Choice] = {}
+        for table, past in self._history.pasts.items():
+            for candidate in self.space.menu_of[table].candidates:
+                span, world = candidate.span, self.space.world
+                starts = (0,) * candidate.pieces if span == world else past.starts
+                hosts = {start // self.space.local for start in starts}
+                if (
+                    self._history.is_as_before(table, candidate)
+                    and all(start % span == 0 and start < world for start in starts)
+                    and not (candidate.one_host and len(hosts) > 1)
+                    and candidate not in self.space.set_aside
+                ):
+                    found.setdefault(table, Choice(candidate, tuple(sorted(starts))))
+        return found
+
+    def _staying(
+        self,
+        old: dict[int, Choice],
+        first: dict[int, Choice],
+        time_share: float,
+        memory_share: float,
+        noise: float,
+    ) -> Layout:
+        """Those stay first that would move the most bytes for the time that they take."""
+        space, random = self.space, self.state.random
+        layout = layout_of(space, first.items())
+
+        def worth(table: int) -> float:
+            candidate = old[table].candidate
+            saved = self._moves.most(table, candidate) - self._moves.cost(table, old[table])
+            work_ms = max(candidate.ms) * candidate.shards + 1e-12
+            return -saved / work_ms * (1 + noise * random.uniform(-1, 1))
+
+        self.engine.work += _WORK_PER_TABLE * len(old)
+        for table in sorted(old, key=worth):
+            candidate, starts = old[table]
+            if not layout.agrees_with(candidate) or (
+                candidate.bonds
+                and not all(
+                    layout.groups.open_sites(candidate, starts[:index])[start // candidate.span]
+                    for index, start in enumerate(starts)
+                )
+            ):
+                continue
+            layout.add(table, old[table])
+            ranks = old[table].ranks()
+            device = (layout.device + layout.padding())[ranks]
+            if (
+                layout.ms[ranks].max() > self.ceiling_ms * time_share * FLOAT_SLACK
+                or (device > space.device_room[ranks] * memory_share).any()
+                or (layout.host > space.host_room).any()
+            ):
+                layout.remove(table)
+        return layout
+
+    def _place_around(self, staying: Layout, relaxed: Relaxed) -> None:
+        ms_per_byte = self.ceiling_ms / max(1.0, float(self.space.device_room.mean()))
+        picks, fixed = relaxed.picks.tolist(), staying.choices
+        for target_ms in (None, self.ceiling_ms):
+            recipe = Recipe(picks, relaxed.costs, 0.1 * ms_per_byte, target_ms, fixed=fixed)
+            greedy = Greedy(self.space, recipe, within_target=True)
+            self.engine.work += _WORK_PER_TABLE * len(fixed)
+            if self.offer(greedy.place(self.state.random, self.state.best_ms, self.engine)):
+                return

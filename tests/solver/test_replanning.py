@@ -1,0 +1,162 @@
+import math
+from itertools import permutations, product
+from random import Random
+
+import pytest
+
+from planner import InputError, Plan, SolveOptions, Table
+from planner.cost.usage import usage_of
+from planner.options import Policy
+from planner.pipeline import solve_problem
+from planner.report.changes import changes_of
+from planner.traits import traits_of
+from planner.verify import faults_of
+from support.brute_force import batches, every_placement
+from support.jobs import choices, gpu, problem_for, quick_plan, unverified
+
+TYPES = ["table_wise", "row_wise", "column_wise", "data_parallel", "table_row_wise", "grid_shard"]
+
+
+def small_problem(random, tables):
+    rules = {
+        table.name: {
+            "sharding_types": random.sample(TYPES, random.choice([2, 3])),
+            "compute_kernels": ["fused", "dense"],
+            "min_partition": 8,
+        }
+        for table in tables
+    }
+    world, local = random.choice([(2, 2), (2, 1), (3, 3), (4, 2)])
+    return problem_for(tables, gpu(), world, local, "sgd", rules, batch=2)
+
+
+def in_every_order(placement, cluster):
+    span = cluster.span(placement.sharding_type)
+    blocks = [placement.ranks[i : i + span] for i in range(0, len(placement.ranks), span)]
+    for order in set(permutations(blocks)):
+        yield placement.model_copy(update={"ranks": sum(order, ())})
+
+
+def moved(old, new):
+    return sum(change.moved_bytes for change in changes_of(old, new))
+
+
+@pytest.mark.parametrize("batch", batches(1))
+def test_stable_moves_as_little_as_brute_force(batch):
+    gains = 0
+    for seed in range(25 * batch, 25 * batch + 25):
+        random = Random(seed)
+        tables = [
+            Table(f"t{i}", random.choice([24, 64, 300]), random.choice([8, 16]), pooling_factors=p)
+            for i, p in enumerate(random.choices([1, 3, 20], k=4))
+        ]
+        old = solve_problem(small_problem(random, tables[:3]), SolveOptions(), [])
+        tables[1] = tables[1].model_copy(update={"num_embeddings": random.choice([64, 400])})
+        problem = small_problem(random, random.choice([tables[:3], tables[1:]]))
+        options = [
+            [
+                one
+                for p in every_placement(e, problem.cluster)
+                for one in in_every_order(p, problem.cluster)
+            ]
+            for e in problem.entries
+        ]
+        if math.prod(map(len, options)) > 1500:
+            continue
+        slowdown, traits = random.choice([0.05, 0.5, 5]), traits_of(problem)
+        steps = {p: usage_of(p, traits, problem.cluster).step_ms for p in product(*options)}
+        ceiling = min(steps.values()) * (1 + slowdown) * (1 + 1e-9)
+        within = [p for p, ms in steps.items() if ms <= ceiling and not faults_of(problem, p)]
+        least = min(moved(old, unverified(problem, placements)) for placements in within)
+        new = solve_problem(problem, SolveOptions(), [], policy=Policy("stable", slowdown, old))
+        assert moved(old, new) == least, f"seed {seed}"
+        assert Plan(new).step_ms <= ceiling, f"seed {seed}"
+        gains += least < moved(old, solve_problem(problem, SolveOptions(), []))
+    assert gains
+
+
+def unlike_tables(count):
+    random = Random(1)
+    return [
+        Table(
+            f"t{index}",
+            int(10 ** random.uniform(3, 7.3)),
+            random.choice([32, 64, 128]),
+            pooling_factors=random.choice([1, 1, 3, 10, 40]),
+        )
+        for index in range(count)
+    ]
+
+
+@pytest.fixture(scope="module")
+def job():
+    return {"world_size": 8, "batch_size": 4096, "optimizer": "rowwise_adagrad"}
+
+
+@pytest.fixture(scope="module")
+def old(job):
+    return quick_plan(unlike_tables(120), **job)
+
+
+def test_one_table_added_to_120_moves_under_5_percent_of_the_weights(job, old):
+    tables = [*unlike_tables(120), Table("new", 20_000_000, 128, pooling_factors=100)]
+    new, fresh = (quick_plan(tables, **job, previous=previous) for previous in (old, None))
+    weights = old.tables.weight_bytes.sum()
+    assert old.diff(new).moved_bytes < 0.05 * weights < old.diff(fresh).moved_bytes
+    assert new.step_ms <= 1.05 * fresh.step_ms * (1 + 1e-6)
+    assert new.policy == "stable"
+    assert not [warning for warning in new.warnings if "will not load" in warning]
+
+
+def test_an_unchanged_job_keeps_its_plan_and_takes_it_from_a_file(job, old, tmp_path):
+    old.to_json(tmp_path / "old.json")
+    again = quick_plan(unlike_tables(120), **job, previous=tmp_path / "old.json")
+    assert again.fingerprint == old.fingerprint
+
+
+HOT = [Table("hot", 10**6, 256, pooling_factors=50), Table("cold", 10**6, 32)]
+SPLIT_ONLY = {"optimizer": "rowwise_adagrad", "use": "tw|cw:fused"}
+
+
+def test_row_wise_state_keeps_its_column_blocks_unless_told_otherwise():
+    old = quick_plan(HOT, world_size=2, **SPLIT_ONLY)
+    kept, free = (
+        quick_plan(HOT, world_size=8, previous=old, keep_optimizer_state=keep, **SPLIT_ONLY)
+        for keep in (None, False)
+    )
+    assert kept.tables.num_shards.tolist() == old.tables.num_shards.tolist()
+    assert "keep_optimizer_state=False lifts that" in kept.warnings[0]
+    assert free.step_ms < 0.9 * kept.step_ms
+    assert "will not load from an old checkpoint" in free.warnings[0]
+
+
+def test_it_warns_of_the_state_that_a_rule_or_a_new_shape_loses_and_keeps_the_rest():
+    tables = [Table(name, 1000, 64) for name in "abc"]
+    old = quick_plan(tables, optimizer="adagrad", constraints={"*": "dp"})
+    tables[1] = Table("b", 2000, 64)
+    new = quick_plan(tables, optimizer="adagrad", constraints={"a": "rw"}, previous=old)
+    assert choices(new)["c"] == "data_parallel:dense"
+    warnings = " ".join(new.warnings)
+    assert "number of column blocks: 'a'." in warnings
+    assert "as they are: 'b'." in warnings
+
+
+def test_state_is_lost_for_as_few_tables_as_memory_allows():
+    tables = [Table(name, 2**22, 64, pooling_factors=500) for name in "abc"]
+    job = {"optimizer": "adagrad", "use": "dp|rw:fused|dense", "slowdown": 1000}
+    old = quick_plan(tables, gpu(10), constraints={"*": "dp"}, **job)
+    new = quick_plan(tables, gpu(7.5), previous=old, **job)
+    assert sorted(new.tables.sharding_type) == ["data_parallel", "data_parallel", "row_wise"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"policy": "stable"}, "Give previous"),
+        ({"previous": {}}, "must be a Plan"),
+        ({"previous": "nowhere.json"}, "Cannot read"),
+    ],
+)
+def test_a_bad_previous_plan_is_named(arguments, message):
+    with pytest.raises(InputError, match=message):
+        quick_plan(HOT, **arguments)
