@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from constraints.schema import Count, Declared, DeviceName, NoBool
 from constraints.use import Use, allowed_by
+from hardware_profiles.calibration import Calibration
 from hardware_profiles.supported import Supported
 from hardware_profiles.units import parse_size, parse_speed
 
@@ -31,6 +32,7 @@ class Profile(Declared):
     supported: Supported = Supported()
     # What a job uses unless it says otherwise.
     use: Use | None = None
+    calibration: Calibration | None = None
     sources: tuple[str, ...] = ()
     assumptions: tuple[str, ...] = ()
 

@@ -11,6 +11,7 @@ from constraints.matching import merged
 from constraints.schema import describe
 from constraints.use import Use, allowed_by, use_of
 from constraints.vocabulary import PAIRS, Optimizer
+from hardware_profiles.calibration import Calibration
 from hardware_profiles.profile import Profile
 from hardware_profiles.supported import Supported
 from planner.capabilities import limit_faults, resolved_use, rule_faults
@@ -71,7 +72,32 @@ def cluster_of(profiles: Sequence[Profile], world_size: int, local_world_size: i
         host_speeds=one_if_equal(speeds),
         supported=() if supported == (Supported(),) else supported,
         default_use=_default_use(profiles),
+        calibration=_calibration(profiles),
     )
+
+
+def _calibration(profiles: Sequence[Profile]) -> Calibration | None:
+    if len({profile.calibration for profile in profiles}) > 1:
+        names = list(dict.fromkeys(profile.name for profile in profiles))
+        raise InputError(
+            f"The hosts' profiles ({some_of(names)}) differ in calibration, which describes a "
+            "whole group of ranks. Give all of them the same one, or none."
+        )
+    return profiles[0].calibration
+
+
+def _calibration_notes(cluster: Cluster) -> list[str]:
+    calibration, group = cluster.calibration, (cluster.world_size, cluster.hosts)
+    if calibration is None:
+        return []
+    made_on = calibration.links_for(*group)
+    if (made_on.world_size, made_on.hosts) == group:
+        return []
+    return [
+        f"The calibration was measured on {made_on.world_size} rank(s) of {made_on.hosts} host(s), "
+        f"and this job has {cluster.world_size} of {cluster.hosts}, so its stated error does not "
+        "apply. Run shardplan calibrate on the job's own ranks."
+    ]
 
 
 def _default_use(profiles: Sequence[Profile]) -> Use | None:
@@ -120,6 +146,7 @@ def problem_of(
     if faults := list(rule_faults(keyed, cluster, constraints)):
         raise InputError(bulleted("In constraints:", faults))
     rules = map(merged, matcher.sources(keyed))
+    inventory.notes += _calibration_notes(cluster)
     overruled = [e.label for e in entries if optimizer and e.optimizer not in (None, optimizer)]
     if overruled:
         inventory.notes.append(

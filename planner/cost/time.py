@@ -4,11 +4,12 @@ The formulas and constants are those of torchrec's `EmbeddingPerfEstimator`, so 
 estimator can referee our plans.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from planner.cost.batch import ID_BYTES, Floats, Ints, ShardBatch
+from planner.cost.calibrated import calibrated_ms, reprices_shards
 from planner.problem import for_each
 
 _MS_PER_SECOND = 1000
@@ -56,6 +57,15 @@ def shard_times(shards: ShardBatch, hosts: Ints) -> Times:
         for host in for_each(cluster.host_speeds, cluster.hosts)
     ]
     speeds = _Speeds(*np.array(by_host)[hosts].T)
+    if not reprices_shards(cluster):
+        return _formulas(shards, speeds)
+    endless = np.array([np.inf])
+    on_device = _formulas(shards, replace(speeds, intra_host=endless, inter_host=endless))
+    return Times(**calibrated_ms(shards, vars(on_device), speeds.intra_host, speeds.inter_host))
+
+
+def _formulas(shards: ShardBatch, speeds: _Speeds) -> Times:
+    cluster = shards.cluster
     bandwidth = _kernel_bandwidth(shards, speeds)
     forward_bytes, forward_seconds = _exchange(shards, speeds, direction=0)
     backward_bytes, backward_seconds = _exchange(shards, speeds, direction=1)

@@ -41,9 +41,11 @@ def facts_of(result: Result, usage: Usage) -> list[tuple[str, str]]:
     proof = proof_of(result, usage)
     kinds = Counter(placement.sharding_type for placement in result.placements)
     step = f"{format_ms(proof.step_ms)} ms on the slowest rank, {proof.in_words()}"
+    fixed = f"{format_ms(usage.fixed_ms)} ms of that, on every rank, for the sharding types in use"
     return [
         ("Estimated step", step),
         *([("Policy", _trade(result.policy, proof.step_ms))] if result.policy else []),
+        *([("Fixed cost", fixed)] if usage.fixed_ms else []),
         ("Types", ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common())),
     ]
 

@@ -43,7 +43,7 @@ def limits_of(result: Result, usage: Usage) -> list[str]:
 def _balance(usage: Usage, rank: int) -> str:
     if usage.world_size == 1:
         return "Rank 0 is the only rank, and does all the work."
-    excess = usage.step_ms / usage.by_rank(usage.times.total).mean() - 1
+    excess = usage.step_ms / (usage.by_rank(usage.times.total).mean() + usage.fixed_ms) - 1
     if excess < _BALANCED:
         return f"Rank {rank} is the slowest, and within {_BALANCED:.0%} of the average rank."
     return f"Rank {rank} is the slowest, {excess:.0%} above the average rank."
@@ -51,8 +51,11 @@ def _balance(usage: Usage, rank: int) -> str:
 
 def _activity(usage: Usage, rank: int) -> str:
     comms = usage.by_rank(usage.times.comms)[rank] / usage.step_ms
-    shares = sorted([(comms, "communication"), (1 - comms, "lookup")], reverse=True)
-    return f"Its time is {' and '.join(f'{share:.0%} {name}' for share, name in shares)}."
+    fixed = usage.fixed_ms / usage.step_ms
+    shares = [(comms, "communication"), (max(0.0, 1 - comms - fixed), "lookup")]
+    shares += [(fixed, "fixed cost of the sharding types in use")] if fixed else []
+    *most, least = (f"{share:.0%} {name}" for share, name in sorted(shares, reverse=True))
+    return f"Its time is {', '.join(most)} and {least}."
 
 
 def _dominant_type(result: Result, shares: Floats) -> Iterator[str]:

@@ -4,6 +4,7 @@ import base64
 import io
 from functools import partial
 
+import numpy as np
 from matplotlib import style
 from matplotlib.figure import Figure
 
@@ -70,14 +71,20 @@ def _picture(result: Result, usage: Usage, kind: str) -> str:
 
 def _ranks_listing(result: Result, usage: Usage) -> Listing:
     times, memory = usage.times, usage.memory
-    ms = {"step ms": times.total, "lookup ms": times.lookup, "communication ms": times.comms}
+    fixed = np.full(usage.world_size, usage.fixed_ms)
+    ms = {
+        "step ms": usage.by_rank(times.total) + fixed,
+        "lookup ms": usage.by_rank(times.lookup),
+        "communication ms": usage.by_rank(times.comms),
+        **({"fixed ms": fixed} if usage.fixed_ms else {}),
+    }
     sizes = {"device memory": memory.device, "host memory": memory.host}
     ranks, local = range(usage.world_size), result.problem.cluster.local_world_size
     in_ms = partial(format_ms, largest=usage.step_ms)
     columns = {
         "rank": [str(rank) for rank in ranks],
         "host": [str(rank // local) for rank in ranks],
-        **{name: list(map(in_ms, usage.by_rank(one))) for name, one in ms.items()},
+        **{name: list(map(in_ms, one)) for name, one in ms.items()},
         **{name: list(map(format_size, usage.by_rank(one))) for name, one in sizes.items()},
     }
     rows = list(zip(*columns.values(), strict=True))

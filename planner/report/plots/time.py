@@ -1,5 +1,6 @@
 """The estimated time of each rank, against the bound."""
 
+import numpy as np
 from matplotlib.axes import Axes
 
 from planner.cost.usage import Usage
@@ -9,6 +10,7 @@ from planner.report.proof import proof_of
 from planner.report.wording import format_ms
 from planner.result import Result
 
+_FIXED = "fixed cost of types"
 _LAYERS = {
     "forward lookup": ("forward_lookup", style.BLUE),
     "backward lookup": ("backward_lookup", style.SKY),
@@ -19,11 +21,11 @@ _LAYERS = {
 
 
 def plot_time(result: Result, usage: Usage, ax: Axes) -> Axes:
-    style.stack(
-        ax,
-        {name: usage.by_rank(getattr(usage.times, part)) for name, (part, _) in _LAYERS.items()},
-        {name: colour for name, (_, colour) in _LAYERS.items()},
-    )
+    layers = {name: usage.by_rank(getattr(usage.times, p)) for name, (p, _) in _LAYERS.items()}
+    colours = {name: colour for name, (_, colour) in _LAYERS.items()}
+    if usage.fixed_ms:
+        layers = {_FIXED: np.full(usage.world_size, usage.fixed_ms), **layers}
+    style.stack(ax, layers, colours | {_FIXED: style.GREY})
     step_ms, bound_ms, _, _ = proof_of(result, usage)
     if bound_ms:
         label = f"bound, {format_ms(bound_ms)} ms"
