@@ -61,7 +61,7 @@ def _wire_seconds(
     def per_byte(collective: Collective, ranks: int, networked: bool) -> Floats:
         # An efficiency says nothing of a link that it was not measured on.
         link = getattr(links, collective) if networked == (links.hosts > 1) else Link()
-        speed: Floats = (inter_host if networked else intra_host) * link.efficiency
+        speed = (inter_host if networked else intra_host) * link.efficiency
         return traffic_share(collective, ranks) / speed
 
     world = (cluster.world_size, cluster.hosts > 1)
@@ -74,11 +74,12 @@ def _wire_seconds(
         two_level += (
             exchanged * per_byte("all_to_all", cluster.hosts, True) / cluster.local_world_size
         )
-        return shards.output_elements * np.select(
+        per_element: Floats = np.select(
             [shards.replicated, shards.host_wide, shards.row_wise & ~shards.sequence],
             [0.0, two_level, reduced * per_byte(reduction, *world)],
             exchanged * per_byte("all_to_all", *world),
         )
+        return shards.output_elements * per_element
 
     id_bytes = shards.ids * (ID_BYTES + _ID_WEIGHT_BYTES * shards.weighted) * ~shards.replicated
     replica_bytes = shards.rows * shards.width * shards.element_bytes * shards.replicated
