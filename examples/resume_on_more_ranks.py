@@ -36,7 +36,11 @@ class Model(nn.Module):
         self.head = nn.Linear(sum(dim for _, dim, _ in TABLES.values()), 1)
 
     def forward(self, features: KeyedJaggedTensor) -> torch.Tensor:
-        return torch.as_tensor(self.head(self.ebc(features).values())).squeeze(1)
+        # By name: the order of the columns in `pooled.values()` changes with the plan.
+        pooled = self.ebc(features)
+        return torch.as_tensor(self.head(torch.cat([pooled[name] for name in TABLES], 1))).squeeze(
+            1
+        )
 
 
 class Run:
@@ -92,18 +96,28 @@ class Run:
         tensors = dict(self.model.state_dict())
         for name, state in self.optimizer.state_dict()["state"].items():
             tensors |= {f"{name}/{key}": value for key, value in state.items()}
-        return {name: _gathered(tensors[name]) for name in sorted(tensors)}
+        # A rank lists optimizer state only for the tables that it has shards of.
+        gathered: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(gathered, {name: _blocks(one) for name, one in tensors.items()})
+        whole: dict[str, torch.Tensor] = {}
+        for name, blocks in (item for own in gathered for item in own.items()):
+            for size, where, block in blocks:
+                whole.setdefault(name, torch.full(size, torch.nan))[where] = block
+        return whole
 
 
-def _gathered(tensor: Any) -> torch.Tensor:
+def _blocks(tensor: Any) -> list[tuple[Any, Any, torch.Tensor]]:
+    """The whole's size, and the place and values of each block on this rank."""
     if not hasattr(tensor, "local_shards"):
-        return torch.as_tensor(tensor).clone()
-    whole = torch.zeros(tensor.size())
-    for shard in tensor.local_shards():
-        bounds = zip(shard.metadata.shard_offsets, shard.metadata.shard_sizes, strict=True)
-        whole[tuple(slice(start, start + size) for start, size in bounds)] = shard.tensor
-    dist.all_reduce(whole)
-    return whole
+        return [(tensor.shape, ..., tensor.detach().clone())]
+    return [
+        (
+            tensor.metadata().size,
+            tuple(slice(at, at + size) for at, size in zip(offsets, block.shape, strict=True)),
+            block.detach().clone(),
+        )
+        for block, offsets in ((s.tensor, s.metadata.shard_offsets) for s in tensor.local_shards())
+    ]
 
 
 def start(folder: Path, optimizer: EmbOptimType, rules: dict[str, Any]) -> Plan:

@@ -152,7 +152,7 @@ def _memory_shortfalls(problem: Problem, menus: Sequence[Menu]) -> Iterator[Conf
             if need > have:
                 by_size = sorted((menus[m] for m in members), key=lambda m: -m.least_bytes[which])
                 tables = _labels(problem, by_size)
-                where = "" if size == cluster.world_size else f" on the {size} rank(s) open to them"
+                where = _where(size, pins, cluster.world_size)
                 yield Conflict(
                     f"{len(tables)} table(s) need at least {format_size(need)} of "
                     f"{_MEMORIES[which]} memory, and there is {format_size(have)}{where} after the "
@@ -161,6 +161,16 @@ def _memory_shortfalls(problem: Problem, menus: Sequence[Menu]) -> Iterator[Conf
                     tables=tables,
                     missing_bytes=need - have,
                 )
+
+
+def _where(size: int, pins: frozenset[int] | None, world: int) -> str:
+    if pins and len(pins) == size:
+        return f" on their {size} rank(s)"
+    if size == world:
+        return ""
+    if size == 1:
+        return " on the one device that they must share"
+    return " on the one host to which their tower sharder keeps them"
 
 
 def _is_sequence(candidate: Candidate) -> bool:

@@ -1,6 +1,8 @@
 """Checks the user's CP-SAT parameters by name, type and range."""
 
+import math
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 from ortools.sat import sat_parameters_pb2
@@ -16,6 +18,14 @@ _KEPT_FOR_OURSELVES = {
     "random_seed": "seed",
     "relative_gap_limit": "gap",
     "absolute_gap_limit": "gap",
+}
+# Ranges that CP-SAT documents and does not check. The first pattern that matches counts.
+_RANGES = {
+    "linearization_level": (0, 2),
+    "symmetry_level": (0, 4),
+    "*_level": (0, math.inf),
+    "random_*_ratio": (0, 1),
+    "*_probability": (0, 1),
 }
 _NOUNS = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
 
@@ -58,6 +68,9 @@ def _objection(parameters: Any, name: str, value: bool | int | float | str) -> s
         elif isinstance(error, ValueError):
             remedy = "It is out of range."
         return f"{value!r:.60} does not suit it. {remedy}"
+    low, high = next((r for key, r in _RANGES.items() if fnmatchcase(name, key)), (None, None))
+    if low is not None and high is not None and not low <= getattr(parameters, name) <= high:
+        return f"{value!r} is out of range. Give a value from {low} to {high}."
     return None
 
 
