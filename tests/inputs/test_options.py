@@ -31,7 +31,7 @@ def test_each_kind_of_value_reaches_cp_sat_and_the_plan_file():
         ({"search_branching": "FIXED"}, "Did you mean 'FIXED_SEARCH'"),
         ({"random_polarity_ratio": 2.0}, "from 0 to 1"),
         ({"linearization_level": -1}, "from 0 to 2"),
-        ({"glucose_max_decay": 7.0}, "CP-SAT refused.*glucose_max_decay"),
+        ({"mip_max_bound": -1.0}, "CP-SAT refused.*mip_max_bound"),
         ({"subsolvers": "core"}, "takes a list"),
         ({"symmetry_level": [1]}, "must be a bool, a number or text"),
     ],
