@@ -20,6 +20,8 @@ if _TYPE_CHECKING:
     from planner.options import SolveOptions
     from planner.planned import Plan
     from planner.table import Table
+    from planner.whatif.fewest import fewest_devices
+    from planner.whatif.sweep import sweep
 
 # Without CpSatPlanner, so that `from planner import *` needs no torchrec.
 __all__ = [
@@ -32,8 +34,10 @@ __all__ = [
     "SolveOptions",
     "Table",
     "TimeLimitError",
+    "fewest_devices",
     "load_profile",
     "plan",
+    "sweep",
 ]
 
 # Loaded on first use, which keeps `--help` quick and torch optional.
@@ -48,8 +52,10 @@ _HOMES = {
     "SolveOptions": "planner.options",
     "Table": "planner.table",
     "TimeLimitError": "constraints.errors",
+    "fewest_devices": "planner.whatif.fewest",
     "load_profile": "hardware_profiles.catalogue",
     "plan": "planner.api",
+    "sweep": "planner.whatif.sweep",
 }
 
 

@@ -1,7 +1,9 @@
 """Lays a command's flags over a job file or a tables file."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +11,18 @@ from constraints.errors import InputError
 from constraints.matching import as_rule
 from constraints.places import PlacedList, PlacedMapping
 from hardware_profiles.catalogue import find_profile
+from planner.io import plan_json
 from planner.io.job import Job, is_job_file, read_job
 from planner.options import SolveOptions
 
 _NEEDED = {"hardware": "--hardware a100-80gb", "world_size": "--world-size 8"}
+_PLAN_MARK, _HEAD_BYTES = re.compile(rb'"format"\s*:\s*"shardplan"'), 4096
 
 
 def job_with_flags(
-    path: Path,
+    path: Path | None,
     *,
+    needed: Sequence[str] = tuple(_NEEDED),
     hardware: Sequence[str] | None = None,
     use: Sequence[str] | None = None,
     rules: Sequence[str] | None = None,
@@ -25,8 +30,7 @@ def job_with_flags(
     **others: Any,
 ) -> Job:
     """`others` are arguments of `plan()`. A value of None, there or in `options`, is not given."""
-    is_job = is_job_file(path)
-    job = read_job(path) if is_job else Job({"tables": path}, files=[path])
+    job = Job() if path is None else _job_in(path)
     arguments = job.arguments
     arguments |= _given(others)
     if hardware:
@@ -39,7 +43,7 @@ def job_with_flags(
         arguments["constraints"] = _with_rules(arguments.get("constraints"), rules)
     if changes := _given(options or {}):
         arguments["options"] = SolveOptions(**dict(arguments.get("options", {})) | changes)
-    if lacking := [name for name in _NEEDED if name not in arguments]:
+    if lacking := [name for name in needed if name not in arguments]:
         raise InputError(
             f"{path} gives no {' and no '.join(lacking)}. "
             f"Add, for example, {' '.join(_NEEDED[name] for name in lacking)}."
@@ -47,14 +51,35 @@ def job_with_flags(
     return job
 
 
-def check_output(output: Path, job: Job) -> None:
+def check_output(output: Path, job: Job, flag: str = "--output") -> None:
     """Before the search, so that a mistake costs none of its time."""
     if os.path.exists(output) and any(
         os.path.exists(file) and os.path.samefile(output, file) for file in job.files
     ):
-        raise InputError(f"--output {str(output)!r} is an input file. Choose another name.")
+        raise InputError(f"{flag} {str(output)!r} is an input file. Choose another name.")
+    if os.path.isdir(output):
+        raise InputError(f"{flag} {str(output)!r} is a folder. Name a file in it.")
     if not os.path.isdir(os.path.dirname(os.path.realpath(output))):
-        raise InputError(f"--output: there is no folder {str(output.parent)!r}. Create it first.")
+        raise InputError(f"{flag}: there is no folder {str(output.parent)!r}. Create it first.")
+
+
+def is_plan_file(path: str | os.PathLike[str]) -> bool:
+    # A pipe can be read only once, so it is left alone.
+    if os.path.isfile(path):
+        with suppress(OSError), open(path, "rb") as file:
+            return bool(_PLAN_MARK.search(file.read(_HEAD_BYTES)))
+    return False
+
+
+def _job_in(path: Path) -> Job:
+    if not is_plan_file(path):
+        return read_job(path) if is_job_file(path) else Job({"tables": path}, files=[path])
+    # Only what flags add to. The plan itself stands for the rest.
+    saved = plan_json.load(path)
+    job = Job({"tables": path, "options": saved.options}, files=[path])
+    if rules := {keyed.key: keyed.rule for keyed in saved.problem.rules}:
+        job.arguments["constraints"] = PlacedMapping(rules, {})
+    return job
 
 
 def _with_rules(from_file: PlacedMapping | None, flags: Sequence[str]) -> PlacedMapping:

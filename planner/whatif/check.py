@@ -1,0 +1,156 @@
+"""Whether a saved plan still holds for a job's tables and settings, or on other hardware."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from constraints.errors import InputError
+from constraints.matching import qualified
+from planner.arguments import Arguments
+from planner.cost.usage import usage_of
+from planner.problem import Entry, Problem
+from planner.report.view import Bullets, View
+from planner.report.wording import counted, format_ms
+from planner.result import Result
+from planner.table import Table
+from planner.traits import traits_of
+from planner.verify import faults_of
+from planner.whatif.saved import SavedJob
+
+# These move only the estimates. A change of any other field makes it another table.
+_STATISTICS = ("pooling_factors",)
+_MOST_SHOWN = 30
+
+
+class Verdict(NamedTuple):
+    hardware: str
+    added: list[str]
+    removed: list[str]
+    # Each with `table`, `field`, `old` and `new`.
+    changed: list[dict[str, Any]]
+    # Every reason why the plan does not hold.
+    faults: list[str]
+    planned_step_ms: float
+    step_ms: float | None
+    warnings: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"holds": not self.faults, **self._asdict()}
+
+    def view(self) -> View:
+        facts = []
+        if self.step_ms is not None:
+            now, then = format_ms(self.step_ms), format_ms(self.planned_step_ms)
+            facts = [("Estimated step", f"{now} ms, and {then} ms as planned")]
+        harmless = [_in_words(one) for one in self.changed if one["field"] in _STATISTICS]
+        return View(
+            f"The plan {'does not hold' if self.faults else 'holds'} on {self.hardware!r}.",
+            facts,
+            [
+                Bullets("Plan again, because:", _some(self.faults), alarming=True),
+                Bullets("Changed, which moves only the estimates:", _some(harmless)),
+                Bullets("Warnings", self.warnings),
+            ],
+        )
+
+
+def verdict_of(result: Result, settings: Mapping[str, Any]) -> Verdict:
+    """`settings` are arguments of `plan()`. Those that are absent are the plan's."""
+    saved, given = result.problem, dict(settings)
+    notes = list(given.pop("notes", ()))
+    tables = [entry.table for entry in saved.entries]
+    if "tables" in given:
+        read = Arguments(given.pop("tables")).with_files_read()
+        tables, notes = read.tables, [*notes, *read.notes]
+    matched, added = _matched(saved.entries, tables)
+    removed = [entry.label for index, entry in enumerate(saved.entries) if index not in matched]
+    changed = [
+        {"table": saved.entries[index].label, "field": name, "old": old, "new": new}
+        for index, table in matched.items()
+        for (name, old), (_, new) in zip(saved.entries[index].table, table, strict=True)
+        if old != new
+    ]
+    # Removed tables stay for now, so that the plan's own rules still match.
+    entries = [
+        entry.model_copy(update={"table": matched.get(index, entry.table)})
+        for index, entry in enumerate(saved.entries)
+    ]
+    job = replace(SavedJob.of(result), local_world_size=saved.cluster.local_world_size)
+    job = replace(job, tables=[*entries, *(Entry(table=table) for table in added)], **given)
+    cluster, labels = job.cluster(notes), [qualified(one.module, one.name) for one in added]
+
+    faults = [f"{label!r} is new, and has no place in the plan." for label in labels]
+    faults += [f"{label!r} is in the plan, and no longer among the tables." for label in removed]
+    faults += [_in_words(one) for one in changed if one["field"] not in _STATISTICS]
+    faults += (resized := _rank_faults(saved, cluster.world_size, cluster.local_world_size))
+    step_ms = None
+    if not resized:
+        # What the hardware lacks is a finding for the verifier, and no mistake in the job.
+        lenient = cluster.model_copy(update={"supported": (), "default_use": None})
+        problem, reserve = job.problem_on(lenient, notes)
+        problem, kept = reserve.applied(problem, cluster), sorted(matched)
+        faults += _optimizer_faults(saved, problem)
+        problem = problem.model_copy(update={"entries": tuple(problem.entries[i] for i in kept)})
+        faults += faults_of(problem, [result.placements[i] for i in kept]) if kept else []
+        if not faults:
+            step_ms = usage_of(result.placements, traits_of(problem), problem.cluster).step_ms
+    planned_ms = usage_of(result.placements, traits_of(saved), saved.cluster).step_ms
+    return Verdict(cluster.name, labels, removed, changed, faults, planned_ms, step_ms, notes)
+
+
+def _matched(
+    entries: Sequence[Entry], tables: Sequence[Table]
+) -> tuple[dict[int, Table], list[Table]]:
+    """The tables by the index of their entry, and those that have none."""
+    by_path = {(e.table.module, e.table.name): index for index, e in enumerate(entries)}
+    by_name = {entry.table.name: index for index, entry in enumerate(entries)}
+    uses = Counter(table.name for table in (*tables, *(entry.table for entry in entries)))
+    matched: dict[int, Table] = {}
+    added = []
+    for table in tables:
+        index = by_path.get((table.module, table.name))
+        # Tables from a file have no module, and are the same tables as those of the model.
+        if index is None and uses[table.name] == 2 and table.name in by_name:
+            namesake = by_name[table.name]
+            index = None if table.module and entries[namesake].table.module else namesake
+        if index is None:
+            added.append(table)
+        elif index in matched:
+            raise InputError(f"The table {table.name!r} is given twice. Keep one.")
+        else:
+            was = entries[index].table
+            known = {
+                "module": was.module,
+                "feature_names": table.feature_names or was.feature_names,
+            }
+            matched[index] = table.model_copy(update=known)
+    return matched, added
+
+
+def _rank_faults(saved: Problem, world: int, local: int) -> list[str]:
+    was = saved.cluster
+    if (world, local) == (was.world_size, was.local_world_size):
+        return []
+    return [
+        f"The plan is for {counted(was.world_size, 'rank')} on {counted(was.hosts, 'host')}, "
+        f"and the job has {counted(world, 'rank')} on {counted(world // local, 'host')}."
+    ]
+
+
+def _optimizer_faults(saved: Problem, problem: Problem) -> list[str]:
+    pairs = {
+        (old.optimizer or "sgd", new.optimizer or "sgd")
+        for old, new in zip(saved.entries, problem.entries, strict=False)
+    }
+    return [f"The plan is for {a}, and the job has {b}." for a, b in sorted(pairs) if a != b]
+
+
+def _in_words(change: Mapping[str, Any]) -> str:
+    old, new = (list(v) if isinstance(v, tuple) else v for v in (change["old"], change["new"]))
+    return f"{change['table']!r}: {change['field']} was {old!r}, and is {new!r}."
+
+
+def _some(items: Sequence[str]) -> list[str]:
+    rest = len(items) - _MOST_SHOWN
+    return [*items[:_MOST_SHOWN], *([f"... and {rest:,} more"] if rest > 0 else [])]

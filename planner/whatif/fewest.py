@@ -1,0 +1,174 @@
+"""`fewest_devices()`. More ranks can be slower, or fit worse, so it tries each count in turn."""
+
+import math
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+from constraints.errors import InfeasibleError, InputError, TimeLimitError
+from constraints.use import use_of
+from constraints.vocabulary import OFFLOADED_KERNELS
+from hardware_profiles.profile import Profile
+from planner.arguments import Arguments, checked_options
+from planner.planned import Plan
+from planner.problem import MOST_RANKS
+from planner.report.wording import counted, format_ms
+from planner.whatif.job import hardware_name, job_of, with_profiles
+from planner.whatif.points import Point, first_usable, show_point, solve_point
+from planner.whatif.saved import SavedJob
+from planner.whatif.sweep import whole_number
+
+# With this gap the search stops at its first plan and bound.
+_ANY_GAP = 0.99
+
+
+def fewest_devices(
+    tables_or_job: Any,
+    hardware: Any = None,
+    *,
+    step_ms: float | None = None,
+    offload: bool = False,
+    global_batch_size: int | None = None,
+    max_world_size: int = 512,
+    progress: bool = False,
+    **plan_arguments: Any,
+) -> Plan:
+    """The plan on the fewest ranks, among parts of one host and whole hosts.
+
+    Each smaller count is proven not to do, except those that a warning of the plan names.
+
+    Args:
+        tables_or_job: What `plan()` takes as tables, or a `Plan` or its file.
+        hardware: One profile. Defaults to the job's.
+        step_ms: The most estimated time of a step. Without it, the job only has to fit.
+        offload: Let tables lie in host memory, where nearly any job fits on few ranks.
+        global_batch_size: Samples to split over the ranks, in place of a fixed `batch_size`.
+        max_world_size: The most ranks to try.
+        progress: Print a line for each count.
+        plan_arguments: Other arguments of `plan()`.
+
+    Raises:
+        InputError: Something given cannot be used.
+        InfeasibleError: It is proven that none of the counts will do.
+        TimeLimitError: None was found to do, and some were not ruled out.
+    """
+    target = _checked_target(step_ms)
+    if plan_arguments.get("world_size") is not None:
+        raise InputError("fewest_devices chooses world_size. To limit it, give max_world_size.")
+    if global_batch_size is not None and plan_arguments.get("batch_size") is not None:
+        raise InputError("fewest_devices takes batch_size or global_batch_size. Keep one.")
+    base = job_of(tables_or_job, {"hardware": hardware, **plan_arguments}, "fewest_devices")
+    jobs = _by_count(with_profiles(base), max_world_size, global_batch_size)
+    usable = first_usable(jobs.values())
+    narrowed = None if offload else _use_without_offloading(usable)
+
+    tried: dict[int, Point] = {}
+    for count, job in jobs.items():
+        point = _attempt(replace(job, use=narrowed) if narrowed else job, target)
+        if progress:
+            show_point(counted(count, "rank"), point)
+        if point.plan and point.plan.step_ms <= target:
+            return _with_doubts(point.plan, _undecided(tried, target), job)
+        tried[count] = point
+    raise _failure(tried, target, hardware_name(usable), narrowed is not None)
+
+
+def _checked_target(step_ms: Any) -> float:
+    if step_ms is None:
+        return math.inf
+    if isinstance(step_ms, bool) or not isinstance(step_ms, Real) or not float(step_ms) > 0:
+        raise InputError(f"step_ms must be a time above 0, in milliseconds, not {step_ms!r:.60}.")
+    return float(step_ms)
+
+
+def _by_count(job: Arguments, most: int, global_batch_size: int | None) -> dict[int, Arguments]:
+    most = whole_number("max_world_size", most, MOST_RANKS)
+    if isinstance(job.hardware, Profile):
+        local = job.hardware.devices_per_host
+    elif job.hardware is None and isinstance(job, SavedJob):
+        local = job.devices_per_host
+    else:
+        raise InputError(
+            "fewest_devices needs one profile as hardware, such as 'a100-80gb'. A list of hosts "
+            "or a Topology fixes the number of ranks."
+        )
+    if job.local_world_size is not None:
+        local = whole_number("local_world_size", job.local_world_size, MOST_RANKS)
+    samples = global_batch_size
+    if samples is not None:
+        samples = whole_number("global_batch_size", samples)
+    return {
+        count: replace(
+            job,
+            world_size=count,
+            local_world_size=min(count, local),
+            batch_size=-(-samples // count) if samples else job.batch_size,
+        )
+        for count in range(1, most + 1)
+        if count < local or count % local == 0
+    }
+
+
+def _use_without_offloading(job: Arguments) -> Any:
+    """None where the job cannot offload anyway."""
+    problem = job.prepared().problem
+    pairs = problem.use.allowed() if problem.use else problem.cluster.supported_pairs()
+    kept = [pair for pair in pairs if pair[1] not in OFFLOADED_KERNELS]
+    if problem.cluster.device == "cpu" or len(kept) == len(pairs):
+        return None
+    for entry in problem.entries:
+        if not kept or set(entry.rule.compute_kernels or ["fused"]) <= set(OFFLOADED_KERNELS):
+            raise InputError(
+                f"The job's rules or use offload {entry.label!r}. "
+                "Allow that with offload=True, or --offload."
+            )
+    return use_of(kept, problem.use is None or problem.use.mix_types)
+
+
+def _attempt(job: Arguments, target: float) -> Point:
+    if target < math.inf:
+        # The first bound rules out most counts, in a small part of a search's time.
+        options = checked_options(job.options).model_copy(update={"gap": _ANY_GAP})
+        glimpse = solve_point(replace(job, options=options, policy=None))
+        if not glimpse.plan or glimpse.plan.lower_bound_ms > target:
+            return glimpse
+    return solve_point(job)
+
+
+def _undecided(tried: dict[int, Point], target: float) -> str:
+    return ", ".join(
+        str(count)
+        for count, (status, made, _) in tried.items()
+        if status == "out_of_time" or (made and made.lower_bound_ms <= target)
+    )
+
+
+def _with_doubts(made: Plan, undecided: str, job: Arguments) -> Plan:
+    if not undecided:
+        return made
+    doubt = (
+        f"Fewer ranks may do: a world_size of {undecided} was not ruled out. "
+        "Raise effort or time_limit."
+    )
+    return Plan(made._result.model_copy(update={"warnings": (*made.warnings, doubt)}), job.sharders)
+
+
+def _failure(tried: dict[int, Point], target: float, name: str, narrowed: bool) -> Exception:
+    supported = [count for count, point in tried.items() if point.status != "unsupported"]
+    goal = "holds the job" if target == math.inf else f"reaches an estimated {target:g} ms"
+    how = " without offloading" if narrowed else ""
+    lines = [f"No cluster of {name!r} up to {counted(max(tried), 'rank')} {goal}{how}."]
+    plans = {count: point.plan for count, point in tried.items() if point.plan}
+    if plans:
+        count = min(plans, key=lambda count: plans[count].lower_bound_ms)
+        bound = format_ms(plans[count].lower_bound_ms)
+        lines.append(f"The lowest bound is {bound} ms, on {counted(count, 'rank')}.")
+    else:
+        for count in sorted({*supported[-1:], max(tried)}):
+            lines.append(f"On {counted(count, 'rank')}: {tried[count].reason}")
+    if undecided := _undecided(tried, target):
+        return TimeLimitError(
+            f"No plan was found that {goal}{how}, but a world_size of {undecided} was not ruled "
+            "out. Raise effort or time_limit."
+        )
+    return InfeasibleError(lines, minimal=False)

@@ -1,0 +1,65 @@
+"""Solves one variant of a job, and turns the lack of a plan into data."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from constraints.errors import InfeasibleError, InputError, TimeLimitError
+from planner.arguments import Arguments
+from planner.planned import Plan
+from planner.report.wording import format_ms, printable
+from planner.traits import traits_of
+
+
+class Point(NamedTuple):
+    """`status` is the plan's, or else `infeasible`, `unsupported` or `out_of_time`."""
+
+    status: str
+    plan: Plan | None = None
+    reason: str | None = None
+
+
+def solve_point(job: Arguments) -> Point:
+    try:
+        made = Plan(job.solve(diagnosed=False), job.sharders)
+    except InfeasibleError as error:
+        return Point("infeasible", reason=" ".join(error.conflicts))
+    except TimeLimitError as error:
+        return Point("out_of_time", reason=str(error))
+    except InputError as error:
+        if refusal_of(job) is None:
+            # It came from the search's settings, which all points share.
+            raise
+        return Point("unsupported", reason=" ".join(str(error).replace("\n  - ", " ").split()))
+    return Point(made.status, made)
+
+
+def refusal_of(job: Arguments) -> str | None:
+    try:
+        traits_of(job.prepared().problem)
+    except InputError as error:
+        return str(error)
+    return None
+
+
+def first_usable(jobs: Iterable[Arguments]) -> Arguments:
+    """What refuses every one of the jobs is a mistake and no finding, so it is raised."""
+    refusals: Counter[str] = Counter()
+    for job in jobs:
+        refusal = refusal_of(job)
+        if refusal is None:
+            return job
+        refusals[refusal] += 1
+    raise InputError(refusals.most_common(1)[0][0])
+
+
+def show_point(label: str, point: Point) -> None:
+    found = point.status.replace("_", " ")
+    if point.plan:
+        step, bound = format_ms(point.plan.step_ms), format_ms(point.plan.lower_bound_ms)
+        found = f"estimated step {step} ms, bound {bound} ms"
+    # Notebooks paint standard error red.
+    in_notebook = type(sys.stdout).__module__.startswith("ipykernel")
+    stream = sys.stdout if in_notebook else sys.stderr
+    print(printable(f"shardplan: {label}: {found}"), file=stream, flush=True)

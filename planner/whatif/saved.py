@@ -1,0 +1,127 @@
+"""A finished plan as a job, with all that its model and sharders said, and without torch."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from constraints.errors import InputError
+from constraints.rule import NO_RULE
+from constraints.use import use_of
+from constraints.vocabulary import OFFLOADED_KERNELS
+from hardware_profiles.catalogue import load_profile, profile_names
+from planner.arguments import Arguments, Prepared, _optimizer
+from planner.assemble import Inventory, checked_cluster, problem_of
+from planner.diagnosis import Origins
+from planner.hardware import read_hardware
+from planner.problem import Cluster, Problem
+from planner.reserve import RESERVED_SHARE, Reserve, compute_memory, reserve_in, reserve_of
+from planner.result import Result
+
+_LISTS = ("device_memory", "host_memory", "host_speeds")
+
+
+@dataclass(frozen=True)
+class SavedJob(Arguments):
+    """`tables` are entries. Hardware, rules, `use` and reserve that are None are `saved`'s."""
+
+    saved: Problem = field(kw_only=True)
+
+    @classmethod
+    def of(cls, result: Result) -> "SavedJob":
+        problem, policy = result.problem, result.policy
+        # "stable" is a relation to another plan, which the file does not hold.
+        policy = None if policy and policy.name == "stable" else policy
+        return cls(
+            tables=problem.entries,
+            batch_size=problem.batch_size,
+            world_size=problem.cluster.world_size,
+            # One host may have room for more ranks than the plan took.
+            local_world_size=problem.cluster.local_world_size
+            if problem.cluster.hosts > 1
+            else None,
+            policy=policy.name if policy else None,
+            slowdown=policy.slowdown if policy else None,
+            options=result.options,
+            saved=problem,
+        )
+
+    def prepared(self) -> Prepared:
+        notes = list(self.notes)
+        problem, reserve = self.problem_on(self.cluster(notes), notes)
+        return Prepared(reserve.applied(problem), Origins(reserve, None, None, None), notes)
+
+    def cluster(self, notes: list[str]) -> Cluster:
+        if self.hardware is not None:
+            return read_hardware(self.hardware, self.world_size, self.local_world_size, notes)
+        was = self.saved.cluster
+        world = self.world_size or was.world_size
+        if world == was.world_size and self.local_world_size in (None, was.local_world_size):
+            return was
+        if any(len(getattr(was, name)) > 1 for name in _LISTS):
+            raise InputError(
+                f"The plan's hosts ({was.name!r}) differ, so it cannot be resized. Give hardware."
+            )
+        local = min(world, self.local_world_size or self.devices_per_host)
+        held = ("reserved_device_memory", "reserved_host_memory")
+        fields = dict(was) | {name: (max(getattr(was, name)),) for name in held}
+        return checked_cluster(**fields | {"world_size": world, "local_world_size": local})
+
+    @property
+    def devices_per_host(self) -> int:
+        was = self.saved.cluster
+        built_in = load_profile(was.name).devices_per_host if was.name in profile_names() else 0
+        return max(built_in, was.local_world_size)
+
+    def problem_on(self, cluster: Cluster, notes: list[str]) -> tuple[Problem, Reserve]:
+        saved, optimizer = self.saved, _optimizer(self.optimizer)
+        inventory = Inventory(
+            list(self.tables),
+            saved.pooled_sharder,
+            saved.sequence_sharder,
+            saved.module_sharders,
+            saved.from_model,
+            notes=notes,
+        )
+        if optimizer and not saved.from_model:
+            # No model holds these tables to the optimizer that they were planned for.
+            entries = [entry.model_copy(update={"optimizer": None}) for entry in inventory.entries]
+            inventory = replace(inventory, entries=entries)
+        problem = problem_of(
+            inventory,
+            cluster,
+            saved.batch_size if self.batch_size is None else self.batch_size,
+            optimizer,
+            self._saved_rules() if self.constraints is None else self.constraints,
+            self._saved_use(cluster) if self.use is None else self.use,
+        )
+        if self.reserve is None:
+            return problem, self._saved_reserve(problem)
+        return problem, reserve_of(problem, self.reserve, 0)
+
+    def _saved_rules(self) -> dict[str, Any]:
+        # The first format kept only what the rules come to for each table.
+        merged = {entry.label: entry.rule for entry in self.saved.entries if entry.rule != NO_RULE}
+        return {keyed.key: keyed.rule for keyed in self.saved.rules} or merged
+
+    def _saved_use(self, cluster: Cluster) -> Any:
+        """A plan spells its wildcards out, so all of its `use` narrows like one."""
+        use = self.saved.use
+        if use is None or use == self.saved.cluster.default_use:
+            return None
+        lacking = OFFLOADED_KERNELS if cluster.device == "cpu" else ()
+        supported = cluster.supported_pairs()
+        pairs = [pair for pair in use.allowed() if pair in supported and pair[1] not in lacking]
+        return use_of(pairs, use.mix_types) if pairs else use
+
+    def _saved_reserve(self, problem: Problem) -> Reserve:
+        """A plan keeps only bytes, from which this tells a share, the default and a size apart."""
+        saved = self.saved
+        name, _ = compute_memory(saved.cluster)
+        size, held = (getattr(saved.cluster, one)[0] for one in (name, f"reserved_{name}"))
+        as_share = Reserve(share=round(held / max(size, 1), 2))
+        if as_share.applied(saved).cluster == saved.cluster:
+            return as_share
+        beyond = reserve_in(saved.cluster, RESERVED_SHARE).per_rank
+        dense_bytes = beyond - reserve_of(saved, None, 0).per_rank
+        if dense_bytes >= 0:
+            return reserve_of(problem, None, dense_bytes)
+        return reserve_in(saved.cluster, 0.0)
