@@ -5,8 +5,6 @@ import textwrap
 from planner.report.view import Bullets, Listing, Meter, View
 from planner.report.wording import printable, shortened, width_of
 
-__all__ = ["as_text", "printable"]
-
 _WIDTH = 100
 _METER_WIDTH = 30
 _NARROWEST_NAME = 12

@@ -1,0 +1,56 @@
+"""`shardplan check`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from constraints.errors import InputError
+from planner.cli import flags
+from planner.cli.failure import DOES_NOT_HOLD
+from planner.cli.output import print_json
+
+
+def check(
+    file: flags.PlanFile,
+    against: Annotated[Path | None, typer.Argument(help="Today's job or tables file.")] = None,
+    hardware: flags.Hardware = None,
+    world_size: Annotated[int | None, typer.Option(help="The number of ranks.")] = None,
+    batch_size: Annotated[int | None, typer.Option(help="Samples per rank.")] = None,
+    reserve: Annotated[
+        str | None, typer.Option(help="Memory kept for all but the tables, as 20% or 12GiB.")
+    ] = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Check a saved plan against today's tables or other hardware.
+
+    What neither a flag nor the job gives is the plan's own. The exit code is 5 if the plan does
+    not hold.
+
+    \b
+    shardplan check plan.json tables.csv
+    shardplan check plan.json --hardware a100-40gb
+    """
+    from planner.io import plan_json
+    from planner.io.job_flags import is_plan_file, job_with_flags
+    from planner.report.text import as_text
+    from planner.whatif.check import verdict_of
+
+    if against is not None and is_plan_file(against):
+        raise InputError(f"{against} is a plan. Give the plan first, and then a job or tables.")
+    result = plan_json.load(file)
+    job = job_with_flags(
+        against,
+        needed=(),
+        hardware=hardware,
+        world_size=world_size,
+        batch_size=batch_size,
+        reserve=reserve,
+    )
+    verdict = verdict_of(result, {**job.arguments, "notes": job.notes})
+    if as_json:
+        print_json(verdict.to_dict())
+    else:
+        print(as_text(verdict.view()))
+    if verdict.faults:
+        raise typer.Exit(DOES_NOT_HOLD)

@@ -1,0 +1,58 @@
+"""`shardplan show` and `diff`, which look at saved plans."""
+
+from typing import Annotated
+
+import typer
+
+from constraints.errors import InputError
+from planner.cli import flags
+from planner.cli.output import check_outputs, print_json, save_plot
+
+
+def show(
+    file: flags.PlanFile,
+    html: flags.Html = None,
+    plot: flags.Plot = None,
+    spreadsheet: flags.Spreadsheet = None,
+    frame: Annotated[
+        str | None, typer.Option(help="Put only tables, ranks, shards or rules in the spreadsheet.")
+    ] = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Print a saved plan, and export it.
+
+    \b
+    shardplan show plan.json --html plan.html --plot plan.png
+    shardplan show plan.json --spreadsheet shards.csv --frame shards
+    """
+    from planner.planned import Plan
+
+    if frame is not None and spreadsheet is None:
+        raise InputError("--frame chooses what --spreadsheet writes. Add --spreadsheet plan.csv.")
+    check_outputs([file], html=html, plot=plot, spreadsheet=spreadsheet)
+    result = Plan.from_json(file)
+    if spreadsheet is not None:
+        result.to_spreadsheet(spreadsheet, frame)
+    if html is not None:
+        result.to_html(html)
+    if plot is not None:
+        save_plot(plot, result.plot)
+    if as_json:
+        print_json(result._summary())
+    else:
+        print(result)
+
+
+def diff(old: flags.PlanFile, new: flags.PlanFile, as_json: flags.Json = False) -> None:
+    """Compare two saved plans: tables, moved bytes, time and memory.
+
+    \b
+    shardplan diff old.json new.json
+    """
+    from planner.planned import Plan
+
+    change = Plan.from_json(old).diff(Plan.from_json(new))
+    if as_json:
+        print_json(change.to_dict())
+    else:
+        print(change)

@@ -1,0 +1,63 @@
+"""`shardplan plan`."""
+
+from constraints.errors import InputError
+from planner.cli import flags
+from planner.cli.output import check_outputs, print_json, shows_progress
+
+
+def plan(
+    file: flags.JobFile,
+    hardware: flags.Hardware = None,
+    world_size: flags.WorldSize = None,
+    batch_size: flags.BatchSize = None,
+    local_world_size: flags.LocalWorldSize = None,
+    optimizer: flags.Optimizer = None,
+    reserve: flags.Reserve = None,
+    use: flags.Use = None,
+    rule: flags.Rules = None,
+    policy: flags.Policy = None,
+    slowdown: flags.Slowdown = None,
+    time_limit: flags.TimeLimit = None,
+    effort: flags.Effort = None,
+    progress: flags.Progress = None,
+    output: flags.Output = None,
+    html: flags.Html = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Plan a job file or a tables file, and print the plan. Flags override the file.
+
+    \b
+    shardplan plan tables.csv --hardware a100-80gb --world-size 8 --batch-size 8192 -o plan.json
+    shardplan plan job.yaml --rule 'user_*=row_wise' --policy headroom --html plan.html
+    """
+    from planner import api
+    from planner.io.job_flags import is_plan_file, job_with_flags
+
+    if is_plan_file(file):
+        raise InputError(f"{file} is a plan. Give a job or tables, or use `show` or `sweep`.")
+    job = job_with_flags(
+        file,
+        hardware=hardware,
+        use=use,
+        rules=rule,
+        options={"time_limit": time_limit, "effort": effort},
+        world_size=world_size,
+        local_world_size=local_world_size,
+        batch_size=batch_size,
+        optimizer=optimizer,
+        reserve=reserve,
+        policy=policy,
+        slowdown=slowdown,
+    )
+    check_outputs(job.files, output=output, html=html)
+    # The file itself, so that its warnings are the plan's.
+    job.arguments["tables"] = file
+    result = api.plan(**job.arguments, progress=shows_progress(progress))
+    if output is not None:
+        result.to_json(output)
+    if html is not None:
+        result.to_html(html)
+    if as_json:
+        print_json(result._summary())
+    else:
+        print(result)
