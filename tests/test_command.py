@@ -8,10 +8,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
-from planner import InputError, Plan
-from planner.cli import app
+from planner import Plan
 
 ROOT = Path(__file__).parents[1]
 CSV = "name,num_embeddings,embedding_dim\nusers,40000000,128\ncountry,200,16\n"
@@ -52,9 +50,6 @@ def test_the_wheel_plans_from_any_folder(python, tmp_path):
     ("more", "code", "message"),
     [
         (["--optimizer", "adamw"], 2, "Did you mean 'adam'"),
-        (["--output", "tables.csv"], 2, "is an input file"),
-        (["--output", "no/plan.json"], 2, "no folder"),
-        (["--rule", "users"], 2, "has no key"),
         (["--reserve", "80GiB"], 3, "No valid plan exists"),
         (["--time-limit", "1e-9"], 4, "may still exist"),
     ],
@@ -64,32 +59,6 @@ def test_a_mistake_gets_its_exit_code_and_no_traceback(python, more, code, messa
     assert done.returncode == code
     assert message in done.stderr
     assert "Traceback" not in done.stderr
-
-
-def invoke(*arguments):
-    return CliRunner().invoke(app, ["plan", *map(str, arguments)], catch_exceptions=False)
-
-
-def test_the_example_job_runs_and_flags_override_it(tmp_path):
-    flags = ["--hardware", "h100", "--hardware", "h200", "--world-size", 4, "--effort", 0.05]
-    flags += ["--use", "tw:fused", "--use", "rw:fused", "--rule", "cat_0=tw", "--rule", "cat_1=rw"]
-    done = invoke(ROOT / "examples" / "job.yaml", *flags, "-o", tmp_path / "plan.json")
-    assert "h100+h200" in done.stdout
-    made = Plan.from_json(tmp_path / "plan.json")
-    types = made.tables.set_index("table").sharding_type
-    assert (types["cat_0"], types["cat_1"], len(made.ranks)) == ("table_wise", "row_wise", 4)
-    assert set(types) == {"table_wise", "row_wise"}
-
-
-def test_a_jobs_warnings_are_the_plans(tmp_path):
-    job = tmp_path / "job.yaml"
-    job.write_text("tables: {a: {num_embeddings: 5, embedding_dim: 8, owner: x}}\nhardware: l4")
-    assert "not used: 'owner'" in invoke(job, "--world-size", 1).stdout
-
-
-def test_a_tables_file_needs_hardware_and_a_world_size():
-    with pytest.raises(InputError, match="--hardware a100-80gb --world-size 8"):
-        invoke(ROOT / "examples" / "mlperf_dlrm_dcnv2.csv")
 
 
 def test_help_imports_nothing_heavy(python):

@@ -13,12 +13,12 @@ from planner.cli.output import print_json
 
 def check(
     file: flags.PlanFile,
-    against: Annotated[Path | None, typer.Argument(help="Today's job or tables file.")] = None,
+    against: Annotated[Path | None, flags.argument("FILE", "Today's job or tables.")] = None,
     hardware: flags.Hardware = None,
-    world_size: Annotated[int | None, typer.Option(help="The number of ranks.")] = None,
-    batch_size: Annotated[int | None, typer.Option(help="Samples per rank.")] = None,
+    world_size: flags.WorldSize = None,
+    batch_size: Annotated[int | None, flags.option("N", "Samples per rank.")] = None,
     reserve: Annotated[
-        str | None, typer.Option(help="Memory kept for all but the tables, as 20% or 12GiB.")
+        str | None, flags.option("AMOUNT", "Memory kept for all but the tables, as 20% or 12GiB.")
     ] = None,
     as_json: flags.Json = False,
 ) -> None:

@@ -1,53 +1,73 @@
 """The arguments and options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+
+def option(metavar: str, text: str, *names: str) -> Any:
+    """Without a metavar, `--help` would show a Python type."""
+    return typer.Option(*names, metavar=metavar, help=text)
+
+
+def argument(metavar: str, text: str) -> Any:
+    return typer.Argument(metavar=metavar, help=text)
+
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, also for an error.")]
 Progress = Annotated[
     bool | None, typer.Option(help="Show the search's progress. Default: in a terminal.")
 ]
-PlanFile = Annotated[Path, typer.Argument(help="A plan, as `plan --output` saves it.")]
-Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write the plan as JSON.")]
-Html = Annotated[Path | None, typer.Option(help="Write the plan as one self-contained page.")]
-Plot = Annotated[Path | None, typer.Option(help="Draw to a .png, .svg or .pdf file.")]
-Spreadsheet = Annotated[Path | None, typer.Option(help="Write to an .xlsx or .csv file.")]
+PlanFile = Annotated[Path, argument("PLAN", "A plan, as `plan --output` saves it.")]
+Output = Annotated[Path | None, option("FILE", "Write the plan as JSON.", "--output", "-o")]
+Html = Annotated[Path | None, option("FILE", "Write the plan as one self-contained page.")]
+Plot = Annotated[Path | None, option("FILE", "Draw to a .png, .svg or .pdf file.")]
+Spreadsheet = Annotated[Path | None, option("FILE", "Write to an .xlsx or .csv file.")]
 
 # What describes a job, for any command that takes one. None leaves the file's value.
 JobFile = Annotated[
-    Path,
-    typer.Argument(help="A job (YAML, JSON), or tables (CSV, TSV, Excel, Parquet, JSON, YAML)."),
+    Path, argument("FILE", "A job (YAML, JSON), or tables (CSV, TSV, Excel, Parquet, JSON, YAML).")
 ]
 Hardware = Annotated[
     list[str] | None,
-    typer.Option(help="A profile such as a100-80gb, its file, or auto. Repeat for each host."),
+    option("PROFILE", "A name such as a100-80gb, a file, or auto. Repeat for hosts that differ."),
 ]
-WorldSize = Annotated[int | None, typer.Option(help="The number of ranks.")]
-BatchSize = Annotated[int | None, typer.Option(help="Samples per rank. Default: 512.")]
-LocalWorldSize = Annotated[int | None, typer.Option(help="Ranks per host. Default: the profile's.")]
+WorldSize = Annotated[int | None, option("N", "The number of ranks.")]
+BatchSize = Annotated[int | None, option("N", "Samples per rank. Default: 512.")]
+LocalWorldSize = Annotated[int | None, option("N", "Ranks per host. Default: the profile's.")]
 Optimizer = Annotated[
-    str | None, typer.Option(help="sgd (the default), adagrad, rowwise_adagrad, adam, ...")
+    str | None, option("NAME", "sgd (the default), adagrad, rowwise_adagrad, adam, ...")
 ]
 Reserve = Annotated[
     str | None,
-    typer.Option(
-        help="Memory kept for all but the tables, as 20% or 12GiB. "
-        "Default: 15% and 20 batches of ids."
+    option(
+        "AMOUNT",
+        "Memory kept for all but the tables, as 20% or 12GiB. Default: 15% and 20 batches of ids.",
     ),
 ]
 Use = Annotated[
     list[str] | None,
-    typer.Option(help="Allow only these types and kernels, such as row_wise:fused. Repeatable."),
+    option("SHORTHAND", "Allow only these types and kernels, such as row_wise:fused. Repeatable."),
 ]
 Rules = Annotated[
-    list[str] | None,
-    typer.Option(metavar="KEY=SHORTHAND", help="A rule, such as 'user_*=row_wise'. Repeatable."),
+    list[str] | None, option("KEY=SHORTHAND", "A rule, such as 'user_*=row_wise'. Repeatable.")
 ]
-Policy = Annotated[str | None, typer.Option(help="fastest (the default), headroom or simple.")]
+Policy = Annotated[
+    str | None, option("NAME", "fastest (the default), headroom, simple, or stable.")
+]
 Slowdown = Annotated[
-    str | None, typer.Option(help="What headroom or simple may cost, as 0.05 or 5%.")
+    str | None, option("SHARE", "What a policy other than fastest may cost. Default: 5%.")
 ]
-TimeLimit = Annotated[float | None, typer.Option(help="A safety cap, in seconds. Default: 300.")]
-Effort = Annotated[float | None, typer.Option(help="Search this many times as long. Default: 1.")]
+Previous = Annotated[
+    Path | None, option("PLAN", "Move the fewest bytes from this plan. Implies --policy stable.")
+]
+KeepOptimizerState = Annotated[
+    bool | None,
+    typer.Option(
+        "--keep-optimizer-state/--drop-optimizer-state",
+        help="With --previous: whether its optimizer state must still load. Default: it must.",
+    ),
+]
+TimeLimit = Annotated[float | None, option("SECONDS", "A safety cap on a search. Default: 300.")]
+Effort = Annotated[float | None, option("TIMES", "Search this many times as long. Default: 1.")]

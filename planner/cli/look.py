@@ -1,8 +1,7 @@
 """`shardplan show` and `diff`, which look at saved plans."""
 
+from pathlib import Path
 from typing import Annotated
-
-import typer
 
 from constraints.errors import InputError
 from planner.cli import flags
@@ -15,7 +14,7 @@ def show(
     plot: flags.Plot = None,
     spreadsheet: flags.Spreadsheet = None,
     frame: Annotated[
-        str | None, typer.Option(help="Put only tables, ranks, shards or rules in the spreadsheet.")
+        str | None, flags.option("NAME", "Only tables, ranks, shards or rules in the spreadsheet.")
     ] = None,
     as_json: flags.Json = False,
 ) -> None:
@@ -43,7 +42,11 @@ def show(
         print(result)
 
 
-def diff(old: flags.PlanFile, new: flags.PlanFile, as_json: flags.Json = False) -> None:
+def diff(
+    old: Annotated[Path, flags.argument("OLD", "The saved plan to start from.")],
+    new: Annotated[Path, flags.argument("NEW", "The saved plan to change to.")],
+    as_json: flags.Json = False,
+) -> None:
     """Compare two saved plans: tables, moved bytes, time and memory.
 
     \b

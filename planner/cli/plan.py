@@ -17,6 +17,8 @@ def plan(
     rule: flags.Rules = None,
     policy: flags.Policy = None,
     slowdown: flags.Slowdown = None,
+    previous: flags.Previous = None,
+    keep_optimizer_state: flags.KeepOptimizerState = None,
     time_limit: flags.TimeLimit = None,
     effort: flags.Effort = None,
     progress: flags.Progress = None,
@@ -29,6 +31,7 @@ def plan(
     \b
     shardplan plan tables.csv --hardware a100-80gb --world-size 8 --batch-size 8192 -o plan.json
     shardplan plan job.yaml --rule 'user_*=row_wise' --policy headroom --html plan.html
+    shardplan plan job.yaml --world-size 16 --previous plan.json -o grown.json
     """
     from planner import api
     from planner.io.job_flags import is_plan_file, job_with_flags
@@ -48,6 +51,8 @@ def plan(
         reserve=reserve,
         policy=policy,
         slowdown=slowdown,
+        previous=previous,
+        keep_optimizer_state=keep_optimizer_state,
     )
     check_outputs(job.files, output=output, html=html)
     # The file itself, so that its warnings are the plan's.

@@ -2,8 +2,6 @@
 
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
 from planner.cli import flags
 from planner.cli.output import print_json
 from planner.report.view import Bullets, Listing, View
@@ -21,7 +19,7 @@ _SPEEDS = {
 
 def profiles(
     name: Annotated[
-        str | None, typer.Argument(help="A profile's name or file, or auto for this machine.")
+        str | None, flags.argument("PROFILE", "A profile's name or file, or auto for this machine.")
     ] = None,
     as_json: flags.Json = False,
 ) -> None:

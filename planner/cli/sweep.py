@@ -11,7 +11,7 @@ from planner.cli.output import check_outputs, print_json, save_plot, shows_progr
 
 
 def sweep(
-    file: Annotated[Path, typer.Argument(help="A job, tables, or a saved plan.")],
+    file: Annotated[Path, flags.argument("FILE", "A job, tables, or a saved plan.")],
     over: Annotated[
         list[str] | None,
         typer.Option(
@@ -23,16 +23,16 @@ def sweep(
         bool, typer.Option("--fewest", help="Find the fewest ranks, and print their plan.")
     ] = False,
     step_ms: Annotated[
-        float | None, typer.Option(help="With --fewest: the most estimated time of a step.")
+        float | None, flags.option("MS", "With --fewest: the most estimated time of a step.")
     ] = None,
     offload: Annotated[
         bool, typer.Option("--offload", help="With --fewest: let tables lie in host memory.")
     ] = False,
     global_batch_size: Annotated[
-        int | None, typer.Option(help="With --fewest: samples to split over the ranks.")
+        int | None, flags.option("N", "With --fewest: samples to split over the ranks.")
     ] = None,
     max_world_size: Annotated[
-        int | None, typer.Option(help="With --fewest: the most ranks to try. Default: 512.")
+        int | None, flags.option("N", "With --fewest: the most ranks to try. Default: 512.")
     ] = None,
     hardware: flags.Hardware = None,
     world_size: flags.WorldSize = None,
@@ -50,7 +50,7 @@ def sweep(
     plot: flags.Plot = None,
     spreadsheet: flags.Spreadsheet = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="With --fewest: write the plan as JSON.")
+        Path | None, flags.option("FILE", "With --fewest: write the plan.", "--output", "-o")
     ] = None,
     as_json: flags.Json = False,
 ) -> None:

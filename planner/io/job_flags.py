@@ -33,6 +33,7 @@ def job_with_flags(
     job = Job() if path is None else _job_in(path)
     arguments = job.arguments
     arguments |= _given(others)
+    job.files += [value for value in others.values() if isinstance(value, Path)]
     if hardware:
         found = {name: find_profile(name, Path(), job.files) for name in dict.fromkeys(hardware)}
         profiles = [found[name] for name in hardware]
