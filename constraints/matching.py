@@ -20,6 +20,8 @@ class KeyedRule(Frozen):
 
     key: str
     rule: Rule
+    # Such as `job.yaml, line 12`. Empty for a rule that came from no file.
+    place: str = ""
 
 
 def qualified(module: str, table: str) -> str:
@@ -47,11 +49,12 @@ class Matcher:
         rules, faults = [], []
         for given, value in (constraints or {}).items():
             key = str(given)
-            name = described_key(key, place_of(constraints, key))
+            place = place_of(constraints, key)
+            name = described_key(key, place)
             if not self._matches(key):
                 faults.append(f"{name} matches no table. {suggestion(key, self._named)}")
             try:
-                rules.append(KeyedRule(key=key, rule=as_rule(value)))
+                rules.append(KeyedRule(key=key, rule=as_rule(value), place=place))
             except InputError as error:
                 faults.append(f"{name}: {error}")
         if faults:

@@ -25,13 +25,14 @@ def solve_problem(
     progress: Callable[[float, float], None] = lambda cost_ms, bound_ms: None,
     policy: Policy = FASTEST,
     origins: Origins | None = None,
+    cache: MenuCache | None = None,
 ) -> Result:
     """`notes` are the warnings that reading the inputs gave.
 
     Without `origins`, an `InfeasibleError` comes at once, and holds only the limits.
     """
     engine = Engine(options, progress)
-    traits, cache = traits_of(problem), MenuCache()
+    traits, cache = traits_of(problem), cache or MenuCache()
     history = policy.previous and History(problem, traits, policy.previous)
     try:
         found = chosen_plan(Variant(problem, traits, cache), engine, policy, history)

@@ -22,6 +22,7 @@ from planner.verify import faults_of
 if TYPE_CHECKING:
     import pandas as pd
 
+    from planner.explain.explanation import Explanation
     from planner.report.diff import Diff
 
 
@@ -104,6 +105,16 @@ class Plan:
         from planner.report.plots.figure import draw
 
         return draw(self._result, self._usage, kind, ax)
+
+    def explain(self, table: str, *, force: Any = None, width: int | None = None) -> "Explanation":
+        """What was chosen for a table, what each alternative costs, and what excludes the rest.
+
+        `force`, a `Rule` or text such as `"row_wise:fused"`, plans the whole job again with that
+        for the table, and with column shards of exactly `width` if there is one.
+        """
+        from planner.explain.explanation import Explanation
+
+        return Explanation(self, table, force, width)
 
     def diff(self, other: "Plan") -> "Diff":
         """What changes from this plan to `other`: tables, moved bytes, time and memory."""

@@ -84,7 +84,7 @@ def menus_of(
     `twins` keeps those whose shards a simpler type also gives.
     """
     alike: _Alike = defaultdict(list)
-    for index, request in enumerate(_requests(problem, traits)):
+    for index, request in enumerate(requests_of(problem, traits)):
         alike[request].append(index)
     menus = (cache or MenuCache()).menus(problem, alike, last_resort)
     if not twins:
@@ -93,7 +93,7 @@ def menus_of(
     return menus
 
 
-def _requests(problem: Problem, traits: Sequence[Traits]) -> list[Request]:
+def requests_of(problem: Problem, traits: Sequence[Traits]) -> list[Request]:
     cluster, bonds = problem.cluster, bonds_of(problem)
     collections: dict[Hashable, list[int]] = defaultdict(list)
     for index, table in enumerate(traits):

@@ -1,0 +1,76 @@
+"""Every way to shard one table of a plan, with its cost or what excludes it."""
+
+from typing import Any, NamedTuple
+
+from constraints.rule import fields_set
+from constraints.vocabulary import PAIRS, Kernel, ShardingType
+from planner.candidates.menus import requests_of
+from planner.candidates.pricing import priced
+from planner.cost.usage import Usage
+from planner.explain.exclusions import Exclusion, Exclusions, unruled
+from planner.explain.neighbours import width_of
+from planner.explain.swap import Rest, Swap
+from planner.result import Result
+from planner.traits import traits_of
+
+
+class Alternative(NamedTuple):
+    sharding_type: ShardingType
+    kernel: Kernel
+    # Both are None where the type and kernel cannot run at any width.
+    width: int | None
+    swap: Swap | None
+    exclusion: Exclusion | None = None
+
+    @property
+    def choice(self) -> str:
+        return f"{self.sharding_type}:{self.kernel}"
+
+
+class Setting(NamedTuple):
+    field: str
+    value: Any
+    set_by: str | None = None
+    place: str | None = None
+
+
+class Survey(NamedTuple):
+    result: Result
+    table: int
+    settings: list[Setting]
+    chosen: Alternative
+    planned: Swap
+    # The allowed ones first, each part from the fastest.
+    others: list[Alternative]
+
+
+def survey_of(result: Result, usage: Usage, index: int) -> Survey:
+    problem, placement = result.problem, result.placements[index]
+    requests = requests_of(problem, traits_of(problem))
+    request, rest = requests[index], Rest(result, usage, requests, index)
+    exclusions, planned = Exclusions(problem, index, request), rest.as_planned()
+    width = width_of(placement, request.traits.dim, problem.cluster)
+    chosen = Alternative(placement.sharding_type, placement.compute_kernel, width, planned)
+
+    others = []
+    for pair in PAIRS:
+        options, against = exclusions.of_pair(pair)
+        if not options:
+            others.append(Alternative(*pair, None, None, against))
+        (candidates,) = priced([unruled(request)], [options], problem.cluster)
+        for option, candidate in zip(options, candidates, strict=True):
+            if (*pair, option.width) != chosen[:3]:
+                exclusion = against or exclusions.of_option(option, candidate)
+                swap = rest.with_candidate(candidate)
+                others.append(Alternative(*pair, option.width, swap, exclusion))
+    rule = problem.entries[index].rule
+    values = rule.model_dump(mode="json", exclude_none=True)
+    origins = {name: (one.key, one.place or None) for name, one in exclusions.sources.items()}
+    settings = [Setting(name, values[name], *origins.get(name, ())) for name in fields_set(rule)]
+    return Survey(result, index, settings, chosen, planned, sorted(others, key=_order))
+
+
+def _order(one: Alternative) -> tuple[bool, bool, float]:
+    # Rounded, so that of twins the simpler type stays first.
+    step_ms = float(f"{one.swap.step_ms:.9g}") if one.swap else float("inf")
+    return one.exclusion is not None, bool(one.swap and one.swap.obstacle), step_ms

@@ -1,0 +1,103 @@
+"""What rules out an option. It asks the candidates' own code, with one limit in force at a time."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+from constraints.matching import described_key
+from constraints.vocabulary import PAIRS, Pair, ShardingType
+from hardware_profiles.units import format_size
+from planner.candidates.candidate import Candidate, Menu
+from planner.candidates.legal import Option, Permit, Request, options_of, permit_of
+from planner.candidates.room import Room
+from planner.problem import Problem, Sharder
+
+Cause = Literal["supported", "safety", "sharder", "use", "rule", "memory", "last_resort"]
+_ANY_SHARDER = Sharder()
+
+
+class Exclusion(NamedTuple):
+    cause: Cause
+    reason: str
+    # The rule's key, and its file and line.
+    rule: str | None = None
+    place: str | None = None
+
+
+def unruled(request: Request) -> Request:
+    return replace(
+        request, sharding_types=None, compute_kernels=None, min_partition=None, bonds=None
+    )
+
+
+class Exclusions:
+    """Of one table. Where several limits apply, the one that is hardest to lift is named."""
+
+    def __init__(self, problem: Problem, index: int, request: Request) -> None:
+        self._cluster, self._request, self._free = problem.cluster, request, unruled(request)
+        self._entry, self._permit = problem.entries[index], permit_of(problem)
+        self._sharder = problem.sharder_of(self._entry.table)
+        self._room = Room(problem.cluster)
+        self.sources = problem.rule_sources()[index]
+        lifted = replace(self._free, min_partition=request.min_partition)
+        everything = Permit(PAIRS, PAIRS, True)
+        self._wide_enough = options_of(lifted, _ANY_SHARDER, everything, self._cluster, True)[0]
+        self._usual = options_of(lifted, _ANY_SHARDER, everything, self._cluster, False)[0]
+
+    def of_pair(self, pair: Pair) -> tuple[list[Option], Exclusion | None]:
+        """The options that could run at all, and what excludes every one of them."""
+        if pair not in self._permit.supported:
+            return [], Exclusion("supported", f"{self._cluster.name!r} does not support it")
+        alone = Permit(PAIRS, (pair,), True)
+        options, reasons = options_of(self._free, _ANY_SHARDER, alone, self._cluster, True)
+        if not options:
+            return [], Exclusion("safety", reasons[0])
+        return options, next(self._against(pair), None)
+
+    def of_option(self, option: Option, candidate: Candidate) -> Exclusion | None:
+        if option not in self._wide_enough:
+            floor = self._request.min_partition
+            return self._by_rule("min_partition", f"sets min_partition={floor}")
+        bonded = replace(candidate, bonds=self._request.bonds)
+        if shortfall := self._room.narrowed(Menu([], [bonded], [])).shortfall:
+            size = format_size(shortfall.missing_bytes)
+            return Exclusion("memory", f"even alone it lacks {size} of {shortfall.memory} memory")
+        if option in self._usual:
+            return None
+        remedy = "name it in a rule" if option.kernel == "dense" else "set min_partition"
+        return Exclusion("last_resort", f"offered only where a job has no other plan ({remedy})")
+
+    def _against(self, pair: Pair) -> Iterator[Exclusion]:
+        request, (kind, kernel) = self._request, pair
+        named = Permit(PAIRS, (pair,), bool(request.sharding_types) or self._permit.names_types)
+        offered, reasons = options_of(self._free, self._sharder, named, self._cluster, True)
+        if not offered:
+            yield Exclusion("sharder", reasons[0])
+        if pair not in self._permit.used:
+            yield Exclusion("use", "`use` leaves it out")
+        for field, name in (("sharding_types", kind), ("compute_kernels", kernel)):
+            if name not in (allowed := getattr(request, field) or [name]):
+                yield self._by_rule(field, f"allows only {'|'.join(allowed)}")
+        yield from self._by_bonds(kind)
+
+    def _by_bonds(self, kind: ShardingType) -> Iterator[Exclusion]:
+        if (bonds := self._request.bonds) is None:
+            return
+        loose = replace(bonds, ranks=None, windows=(), apart=())
+        for field, one in (
+            ("together", replace(loose, windows=bonds.windows)),
+            ("apart", replace(loose, apart=bonds.apart)),
+            ("ranks", replace(loose, ranks=bonds.ranks)),
+        ):
+            if objection := one.objection(kind, self._cluster):
+                if getattr(self._entry.rule, field) is None:
+                    yield Exclusion("safety", objection)
+                else:
+                    yield self._by_rule(field, f"sets {field}: {objection}")
+
+    def _by_rule(self, field: str, text: str) -> Exclusion:
+        # Older plan files do not hold the keys.
+        if (keyed := self.sources.get(field)) is None:
+            return Exclusion("rule", f"its rule {text}")
+        who = described_key(keyed.key, keyed.place)
+        return Exclusion("rule", f"the rule {who} {text}", keyed.key, keyed.place or None)

@@ -1,0 +1,135 @@
+"""What `Plan.explain` returns."""
+
+from typing import TYPE_CHECKING, Any
+
+from constraints.errors import InfeasibleError, InputError, TimeLimitError
+from constraints.rule import Rule, fields_set
+from hardware_profiles.units import format_size
+from planner.explain.alternatives import Alternative, survey_of
+from planner.explain.lookup import index_of
+from planner.explain.reasons import reasons_of
+from planner.explain.swap import Swap
+from planner.explain.view import explanation_view, where
+from planner.report.html import as_html
+from planner.report.text import as_text
+from planner.report.view import View
+from planner.report.wording import choice_of, counted, format_ms
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from planner.planned import Plan
+
+_COUNTS = ("width", "num_shards", "device_bytes", "host_bytes")
+_FIGURES = [name for name in Swap._fields if name != "ranks"]
+
+
+class Explanation:
+    """Why one table lies as it does. Times and bytes are estimates.
+
+    forced: The plan with the forced choice. None if nothing was forced, or no plan was found.
+    forced_error: The `InfeasibleError` or `TimeLimitError` that says why none was found.
+    """
+
+    def __init__(self, plan: "Plan", table: Any, force: Any, width: Any) -> None:
+        result = plan._result
+        index = index_of(result.problem, table)
+        self._plan, self._entry = plan, result.problem.entries[index]
+        self._force: Rule | None = None
+        self._width: int | None = None
+        self.forced: Plan | None = None
+        self.forced_error: InfeasibleError | TimeLimitError | None = None
+        if force is None and width is not None:
+            raise InputError("width goes with force. Add one, such as force='column_wise:fused'.")
+        if force is not None:
+            from planner.explain.forcing import forced_result, read_force
+
+            self._force = read_force(force, width, self._entry, result.problem)
+            self._width = None if width is None else int(width)
+            try:
+                solved = forced_result(result, index, self._force, self._width)
+                self.forced = type(plan)(solved, plan._sharders)
+            except (InfeasibleError, TimeLimitError) as error:
+                self.forced_error = error
+        self._survey = survey_of(result, plan._usage, index)
+
+    @property
+    def alternatives(self) -> "pd.DataFrame":
+        """The chosen one, then the allowed ones from the fastest, then the excluded ones."""
+        import pandas as pd
+
+        return pd.DataFrame(self._records()).astype(dict.fromkeys(_COUNTS, "Int64"))
+
+    def to_dict(self) -> dict[str, Any]:
+        """All of it, ready for JSON."""
+        records = self._records()
+        return {
+            "module": self._entry.table.module,
+            "table": self._entry.table.name,
+            "chosen": {**records[0], "ranks": list(self._survey.planned.ranks)},
+            "rules": [setting._asdict() for setting in self._survey.settings],
+            "reasons": reasons_of(self._survey),
+            "alternatives": records,
+            "forced": self._force and self._forced_record(self._force),
+        }
+
+    def __repr__(self) -> str:
+        return as_text(self._view())
+
+    def _repr_html_(self) -> str:
+        return as_html(self._view())
+
+    def _view(self) -> View:
+        return explanation_view(self._survey, self._forced_in_words())
+
+    def _records(self) -> list[dict[str, Any]]:
+        chosen = self._survey.chosen
+        return [_record(one, one is chosen) for one in (chosen, *self._survey.others)]
+
+    def _forced_record(self, force: Rule) -> dict[str, Any]:
+        return {
+            "force": force.model_dump(mode="json", exclude_none=True),
+            "width": self._width,
+            "step_ms": self.forced.step_ms if self.forced else None,
+            "diff": self._plan.diff(self.forced).to_dict() if self.forced else None,
+            "error": str(self.forced_error) if self.forced_error else None,
+            "infeasible": isinstance(self.forced_error, InfeasibleError),
+        }
+
+    def _forced_in_words(self) -> list[str]:
+        if self._force is None:
+            return []
+        at_width = f" at width {self._width}" if self._width else ""
+        if isinstance(self.forced_error, InfeasibleError):
+            fields = set(fields_set(self._force)) - {"sharding_types", "compute_kernels"}
+            plain = fields <= ({"min_partition"} if self._width else set())
+            what = self._force.shorthand if plain else repr(self._force)
+            return [f"With {what}{at_width} there is no plan.", *self.forced_error.conflicts]
+        if self.forced is None:
+            return [str(self.forced_error)]
+        old_ms, new_ms, diff = self._plan.step_ms, self.forced.step_ms, self._plan.diff(self.forced)
+        placement = self.forced._result.placements[self._survey.table]
+        choice = f"{choice_of(placement)}{at_width} on {where(placement.ranks)}"
+        change = f" ({new_ms / old_ms - 1:+.1%})" if old_ms else ""
+        return [
+            f"With {choice} the estimated step is {format_ms(new_ms)} ms{change}, "
+            f"{self.forced._proof.in_words()}.",
+            f"That changes {counted(len(diff.tables), 'table')} and moves "
+            f"{format_size(diff.moved_bytes)} of weights: see .forced",
+        ]
+
+
+def _record(one: Alternative, chosen: bool) -> dict[str, Any]:
+    swap, why = one.swap, one.exclusion
+    return {
+        "sharding_type": one.sharding_type,
+        "compute_kernel": one.kernel,
+        "width": one.width,
+        "status": "chosen" if chosen else "excluded" if why else "allowed",
+        "num_shards": len(swap.ranks) if swap else None,
+        **{name: getattr(swap, name, None) for name in _FIGURES},
+        "excluded_by": why.cause if why else None,
+        "rule": why.rule if why else None,
+        "place": why.place if why else None,
+        "reason": why.reason if why else None,
+    }

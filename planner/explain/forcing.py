@@ -1,0 +1,111 @@
+"""Plans a stored problem again, with one table's choice forced."""
+
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+from constraints.errors import InputError, bulleted
+from constraints.matching import KeyedRule, as_rule
+from constraints.rule import Rule, fields_set
+from constraints.use import pairs_among
+from constraints.vocabulary import COLUMN_SPLIT_TYPES
+from planner.candidates.bonds import bonds_of
+from planner.candidates.candidate import Menu
+from planner.candidates.legal import Request
+from planner.candidates.menus import MenuCache
+from planner.capabilities import rule_faults
+from planner.explain.neighbours import width_of
+from planner.options import Policy, policy_of
+from planner.pipeline import solve_problem
+from planner.problem import Entry, Problem
+from planner.result import Result
+
+_BONDS = ("ranks", "together", "apart")
+
+
+def read_force(force: Any, width: Any, entry: Entry, problem: Problem) -> Rule:
+    try:
+        rule = as_rule(force)
+    except InputError as error:
+        raise InputError(f"force: {error}") from None
+    if not pairs_among(rule.sharding_types, rule.compute_kernels):
+        raise InputError("force: data_parallel and the dense kernel go only with each other.")
+    if width is not None:
+        rule = _with_floor(rule, width, entry.table.embedding_dim)
+    if faults := list(rule_faults([KeyedRule(key=entry.label, rule=rule)], problem.cluster, None)):
+        raise InputError(bulleted("In force:", faults))
+    return rule
+
+
+def _with_floor(rule: Rule, width: Any, dim: int) -> Rule:
+    if not isinstance(width, Integral) or isinstance(width, bool) or not 0 < int(width) <= dim:
+        raise InputError(f"width must be a whole number from 1 to {dim}, not {width!r:.60}.")
+    if dim % int(width):
+        raise InputError(f"width must divide the table's {dim} columns, and {width} does not.")
+    if set(rule.sharding_types or COLUMN_SPLIT_TYPES) & set(COLUMN_SPLIT_TYPES):
+        return rule.model_copy(update={"min_partition": int(width)})
+    if width != dim:
+        raise InputError(f"{rule.shorthand!r} does not split columns. Leave width out.")
+    return rule
+
+
+def policy_in(result: Result) -> Policy:
+    """A plan does not hold the one that it stayed close to, so "stable" stays close to this one."""
+    name, slowdown = (result.policy.name, result.policy.slowdown) if result.policy else (None, None)
+    return policy_of(name, slowdown, result if name == "stable" else None, False)
+
+
+def forced_result(result: Result, index: int, forced: Rule, width: int | None) -> Result:
+    """Raises as `plan()` does."""
+    problem, policy = _with_rule(result.problem, index, forced), policy_in(result)
+    solved = solve_problem(problem, result.options, (), policy=policy)
+    dim = problem.entries[index].table.embedding_dim
+    if width is None or width == width_of(solved.placements[index], dim, problem.cluster):
+        return solved
+    exact = solve_problem(problem, result.options, (), policy=policy, cache=_OneWidth(index, width))
+    # The stored rule allows wider shards too, so only the first bound holds for it.
+    return exact.model_copy(update={"lower_bound_ms": solved.lower_bound_ms})
+
+
+def _with_rule(problem: Problem, index: int, forced: Rule) -> Problem:
+    """Of the table's own rule, all stays that does not stand in the way."""
+    entry, fields = problem.entries[index], fields_set(forced)
+    rule = entry.rule.model_copy(update=fields)
+    if not pairs_among(rule.sharding_types, rule.compute_kernels):
+        opened = {"sharding_types": None, "compute_kernels": None}
+        rule = rule.model_copy(update={**opened, **fields})
+    pairs = pairs_among(rule.sharding_types, rule.compute_kernels)
+    bonds = bonds_of(_replaced(problem, index, rule))[index]
+    if bonds and all(bonds.objection(kind, problem.cluster) for kind, _ in pairs):
+        rule = rule.model_copy(update={**dict.fromkeys(_BONDS), **fields})
+    return _replaced(problem, index, rule)
+
+
+def _replaced(problem: Problem, index: int, rule: Rule) -> Problem:
+    entries, label = list(problem.entries), problem.entries[index].label
+    entries[index] = entries[index].model_copy(update={"rule": rule})
+    rules = [keyed for keyed in problem.rules if keyed.key != label]
+    rules.append(KeyedRule(key=label, rule=rule))
+    return problem.model_copy(update={"entries": tuple(entries), "rules": tuple(rules)})
+
+
+class _OneWidth(MenuCache):
+    """A rule can set only a floor on the width, so the wider candidates are taken out here."""
+
+    def __init__(self, table: int, width: int) -> None:
+        super().__init__()
+        self._table, self._width = table, width
+
+    def menus(
+        self, problem: Problem, alike: dict[Request, list[int]], last_resort: bool
+    ) -> list[Menu]:
+        menus = super().menus(problem, alike, last_resort)
+        menu = next(menu for menu in menus if self._table in menu.tables)
+        own = Menu(
+            [self._table],
+            [replace(one) for one in menu.candidates if one.width == self._width],
+            [f"it has no shards of width {self._width} that are legal and fit"],
+            least_bytes=menu.least_bytes,
+        )
+        menu.tables = [table for table in menu.tables if table != self._table]
+        return [menu for menu in (*menus, own) if menu.tables]

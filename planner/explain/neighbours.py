@@ -1,0 +1,96 @@
+"""Whether one table can change safely while the rest of its collection stays."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from constraints.vocabulary import PAIRS
+from planner.candidates.candidate import Candidate
+from planner.candidates.legal import Permit, Request, options_of
+from planner.candidates.pricing import priced
+from planner.explain.exclusions import unruled
+from planner.problem import Cluster, Sharder
+from planner.result import Placement, Result
+
+
+class Placed(NamedTuple):
+    candidate: Candidate
+    ranks: frozenset[int]
+
+
+def width_of(placement: Placement, dim: int, cluster: Cluster) -> int:
+    return dim // (len(placement.ranks) // cluster.span(placement.sharding_type))
+
+
+class Neighbours:
+    def __init__(self, result: Result, requests: Sequence[Request], index: int) -> None:
+        cluster, collection = result.problem.cluster, requests[index].traits.collection
+        self._world, self._in_order = frozenset(range(cluster.world_size)), cluster.device == "cpu"
+        members = [i for i, one in enumerate(requests) if one.traits.collection == collection]
+        placed = _as_candidates(result, requests, members)
+        own = placed.pop(index, None)
+        self._others = list(placed.values())
+        self._switches = {one.candidate.switch for one in self._others}
+        self._needy = [one for one in self._others if one.candidate.needy]
+        # What the others would lack without this table.
+        self._reliant = [
+            Placed(one.candidate, lacking)
+            for one in self._needy
+            if own and self._helps(own.candidate, one.candidate) and (lacking := self._lacking(one))
+        ]
+
+    def shelter(self, candidate: Candidate) -> frozenset[int]:
+        """The ranks that can take its shards, given that some of them may be empty."""
+        if not candidate.leaves_empty:
+            return self._world
+        return self._world - self._lacking(Placed(candidate, self._world))
+
+    def accept(self, candidate: Candidate, ranks: Sequence[int]) -> bool:
+        new = Placed(candidate, frozenset(ranks))
+        key, value = candidate.switch or (None, None)
+        if any(one and one[0] == key and one[1] != value for one in self._switches):
+            return False
+        if candidate.needy and self._lacking(new):
+            return False
+        pairs = [(new, one) for one in self._needy] + [(one, new) for one in self._others]
+        return all(
+            self._helps(candidate, one.candidate) and one.ranks <= new.ranks
+            for one in self._reliant
+        ) and not any(
+            empty.candidate.leaves_empty
+            and one.candidate.upsets(empty.candidate, self._in_order)
+            and one.ranks & empty.ranks
+            for one, empty in pairs
+        )
+
+    def _helps(self, candidate: Candidate, needy: Candidate) -> bool:
+        if needy.leaves_empty:
+            return candidate.shelters(needy, self._in_order)
+        return candidate.exchange == needy.exchange
+
+    def _lacking(self, needy: Placed) -> frozenset[int]:
+        lacking = needy.ranks if needy.candidate.leaves_empty else self._world - needy.ranks
+        for one in reversed(self._others):
+            if not lacking:
+                break
+            if self._helps(one.candidate, needy.candidate):
+                lacking -= one.ranks
+        return lacking
+
+
+def _as_candidates(
+    result: Result, requests: Sequence[Request], members: Sequence[int]
+) -> dict[int, Placed]:
+    """An audited plan can hold choices that are no candidates. They are left out."""
+    cluster, sharder = result.problem.cluster, Sharder()
+    free, options = [unruled(requests[index]) for index in members], []
+    for index, request in zip(members, free, strict=True):
+        placement = result.placements[index]
+        alone = Permit(PAIRS, ((placement.sharding_type, placement.compute_kernel),), True)
+        width = width_of(placement, request.traits.dim, cluster)
+        offered, _ = options_of(request, sharder, alone, cluster, True)
+        options.append([option for option in offered if option.width == width][:1])
+    return {
+        index: Placed(found[0], frozenset(result.placements[index].ranks))
+        for index, found in zip(members, priced(free, options, cluster), strict=True)
+        if found
+    }

@@ -1,0 +1,94 @@
+"""Why the plan took its choice for a table, and what another would trade, in sentences."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from constraints.vocabulary import OFFLOADED_KERNELS
+from planner.explain.alternatives import Alternative, Survey
+from planner.explain.swap import Swap
+from planner.report.proof import ROUNDING
+from planner.report.wording import counted, format_ms
+
+# Headroom is worth a word where the fullest memory is this full, and would shrink to this share.
+_WORTH_SPREADING, _SPREAD = 0.1, 0.75
+
+
+class _Priced(NamedTuple):
+    alternative: Alternative
+    swap: Swap
+
+
+def named(one: Alternative, survey: Survey) -> str:
+    whole = one.width == survey.result.problem.entries[survey.table].table.embedding_dim
+    return one.choice if whole or one.width is None else f"{one.choice} at width {one.width}"
+
+
+def reasons_of(survey: Survey) -> list[str]:
+    swappable = [_Priced(o, o.swap) for o in survey.others if o.swap and not o.swap.obstacle]
+    allowed = [one for one in swappable if one.alternative.exclusion is None]
+    return [*_speed(survey, allowed), *_headroom(survey, allowed), *_forgone(survey, swappable)]
+
+
+def _speed(survey: Survey, allowed: list[_Priced]) -> Iterator[str]:
+    now, result = survey.planned.step_ms, survey.result
+    if all(one.exclusion for one in survey.others):
+        yield "Every other choice is excluded."
+    elif not allowed:
+        yield "No other choice works unless other tables change too."
+    elif allowed[0].swap.step_ms < now * (1 - ROUNDING):
+        cause = f", but the policy is {result.policy.name}" if result.policy else ""
+        yield f"{_outcome(survey, allowed[0])}{cause}."
+    else:
+        slower = [one for one in allowed if one.swap.step_ms > now * (1 + ROUNDING)]
+        equal = len(allowed) - len(slower)
+        yield " ".join(
+            [
+                "No other choice for this table alone makes the step faster.",
+                *([f"It is the same with {counted(equal, 'other')}."] if equal else []),
+                *(f"Next, {_outcome(survey, one)}." for one in slower[:1]),
+            ]
+        )
+
+
+def _headroom(survey: Survey, allowed: list[_Priced]) -> Iterator[str]:
+    planned, result = survey.planned, survey.result
+    cluster = result.problem.cluster
+    roomier = (
+        one
+        for one in allowed
+        if one.swap.fullest_share <= _SPREAD * planned.fullest_share
+        and one.alternative.kernel not in OFFLOADED_KERNELS
+    )
+    if planned.fullest_share < _WORTH_SPREADING or not (best := next(roomier, None)):
+        return
+    hosts = len({rank // cluster.local_world_size for rank in planned.ranks})
+    unit = "host" if cluster.device == "cpu" else "device"
+    text = (
+        f"It lies on {len(set(planned.ranks)):,} of {counted(cluster.world_size, 'rank')} and "
+        f"{hosts:,} of {counted(cluster.hosts, 'host')}, and the fullest {unit} is "
+        f"{planned.fullest_share:.0%} full. As {named(best.alternative, survey)} on "
+        f"{counted(len(set(best.swap.ranks)), 'rank')} that falls to {best.swap.fullest_share:.0%}"
+    )
+    fastest_ms = result.policy.fastest_ms if result.policy else planned.step_ms
+    percent = math.ceil(100 * (best.swap.step_ms / fastest_ms - 1)) if fastest_ms else 0
+    if percent > 0:
+        text += f", but the estimated step is {_change(best.swap.step_ms, planned.step_ms)}"
+    slowdown = f', slowdown="{percent}%"' if percent > 0 else ""
+    yield f'{text}. To favour free memory, plan with policy="headroom"{slowdown}.'
+
+
+def _forgone(survey: Survey, swappable: list[_Priced]) -> Iterator[str]:
+    excluded = [(one, why) for one in swappable if (why := one.alternative.exclusion)]
+    for one, why in excluded[:1]:
+        if one.swap.step_ms < survey.planned.step_ms * (1 - ROUNDING):
+            yield f"{_outcome(survey, one)}, but {why.reason}."
+
+
+def _outcome(survey: Survey, one: _Priced) -> str:
+    change = _change(one.swap.step_ms, survey.planned.step_ms)
+    return f"{named(one.alternative, survey)} would make the estimated step {change}"
+
+
+def _change(new_ms: float, old_ms: float) -> str:
+    return f"{format_ms(new_ms)} ms" + (f" ({new_ms / old_ms - 1:+.1%})" if old_ms else "")

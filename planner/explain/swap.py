@@ -1,0 +1,153 @@
+"""What a plan would come to if one table changed and all others stayed where they are."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from constraints.rule import apart_labels
+from planner.candidates.candidate import Candidate
+from planner.candidates.legal import Request
+from planner.candidates.pricing import speed_classes
+from planner.cost.batch import Bools, Floats, Ints
+from planner.cost.usage import Usage, usage_of
+from planner.explain.neighbours import Neighbours
+from planner.result import Placement, Result
+
+# Added to a site's milliseconds, so that it is taken only when no other is left.
+_NO_ROOM, _BARRED = 1e9, 1e12
+
+
+class Swap(NamedTuple):
+    ranks: tuple[int, ...]
+    shard_ms: float
+    total_ms: float
+    device_bytes: int
+    host_bytes: int
+    step_ms: float
+    # Of the fullest device, or of the fullest host of CPU ranks.
+    fullest_share: float
+    # Why other tables would have to change too.
+    obstacle: str | None
+
+
+class Rest:
+    """The plan without one table."""
+
+    def __init__(self, result: Result, usage: Usage, requests: Sequence[Request], index: int):
+        self._result, self._index, self._request = result, index, requests[index]
+        self._cluster = cluster = result.problem.cluster
+        self._neighbours = Neighbours(result, requests, index)
+        others = usage.tables != index
+        self._ms = usage.by_rank(usage.times.total * others)
+        self._device = usage.by_rank(usage.memory.device * others)
+        self._host = self._by_host(usage.by_rank(usage.memory.host * others))
+        self._device_room = np.array(cluster.usable_device_bytes())
+        self._host_room = np.array(cluster.usable_host_bytes())
+        self._speeds = np.repeat(speed_classes(cluster), cluster.local_world_size)
+        self._types = {
+            placement.sharding_type
+            for other, placement in enumerate(result.placements)
+            if other != index
+            and requests[other].traits.collection == self._request.traits.collection
+        }
+        self._open = self._open_ranks()
+        self._fixed_ms = usage.fixed_ms - self._alone(result.placements[index])[1]
+
+    def as_planned(self) -> Swap:
+        return self._with(self._result.placements[self._index])._replace(obstacle=None)
+
+    def with_candidate(self, candidate: Candidate) -> Swap:
+        ranks = self._best_ranks(candidate)
+        own = self._result.placements[self._index]
+        swap = self._with(
+            Placement(
+                module=own.module,
+                table=own.table,
+                sharding_type=candidate.sharding_type,
+                compute_kernel=candidate.kernel,
+                ranks=ranks,
+            )
+        )
+        if not self._neighbours.accept(candidate, ranks):
+            return swap._replace(obstacle="unsafe beside the others")
+        if not self._open[list(ranks)].all():
+            return swap._replace(obstacle="breaks a pin or group")
+        return swap
+
+    def _alone(self, placement: Placement) -> tuple[Usage, float]:
+        """With the fixed time that it adds, which is none for a type that others use."""
+        usage = usage_of([placement], [self._request.traits], self._cluster)
+        return usage, 0.0 if placement.sharding_type in self._types else usage.fixed_ms
+
+    def _with(self, placement: Placement) -> Swap:
+        usage, fixed_ms = self._alone(placement)
+        ms, memory = usage.times.total, usage.memory
+        device = self._device + usage.by_rank(memory.device)
+        host = self._host + self._by_host(usage.by_rank(memory.host))
+        fits = (device <= self._device_room).all() and (host <= self._host_room).all()
+        on_cpu = self._cluster.device == "cpu"
+        used, room = (host, self._host_room) if on_cpu else (device, self._device_room)
+        return Swap(
+            ranks=placement.ranks,
+            shard_ms=float(ms.max()),
+            total_ms=float(ms.sum()),
+            device_bytes=int(memory.device.sum()),
+            host_bytes=int(memory.host.sum()),
+            step_ms=float((self._ms + usage.by_rank(ms)).max()) + self._fixed_ms + fixed_ms,
+            fullest_share=float((used / np.maximum(room, 1)).max()),
+            obstacle=None if fits else "no room beside the others",
+        )
+
+    def _best_ranks(self, candidate: Candidate) -> tuple[int, ...]:
+        """Pieces are equal, so the best sites are those where a next piece would end soonest."""
+        span, pieces, cluster = candidate.span, candidate.pieces, self._cluster
+        nth = np.arange(1, pieces + 1)
+        piece_ms = np.array(candidate.ms)[self._speeds]
+        ends = (self._ms[:, None] + piece_ms[:, None] * nth).reshape(-1, span, pieces).max(axis=1)
+        allowed = self._open & np.isin(
+            np.arange(cluster.world_size), list(self._neighbours.shelter(candidate))
+        )
+        ends += _NO_ROOM * (nth > self._copies(candidate)[:, None])
+        ends += _BARRED * ~allowed.reshape(-1, span).all(axis=1, keepdims=True)
+        window = cluster.local_world_size if candidate.one_host else cluster.world_size
+        by_window = ends.reshape(cluster.world_size // window, -1)
+        soonest = np.argsort(by_window, axis=1, kind="stable")[:, :pieces]
+        best = int(np.take_along_axis(by_window, soonest, axis=1)[:, -1].argmin())
+        starts = best * window + np.sort(soonest[best]) // pieces * span
+        return tuple((starts[:, None] + np.arange(span)).ravel().tolist())
+
+    def _copies(self, candidate: Candidate) -> Ints:
+        """How many pieces each site has room for."""
+        span, local = candidate.span, self._cluster.local_world_size
+        free = (self._device_room - self._device).reshape(-1, span)
+        needs = candidate.device.by_rank()
+        copies = np.where(needs > 0, free // np.maximum(needs, 1), candidate.pieces).min(axis=1)
+        if candidate.host.full and span <= local:
+            # Deals each host's room out among its sites, those with the most device room first.
+            on_host, sites = (self._host_room - self._host) // candidate.host.total, local // span
+            turn = np.argsort(-copies.reshape(-1, sites), axis=1, kind="stable").argsort(axis=1)
+            copies = np.minimum(copies, ((on_host[:, None] + sites - 1 - turn) // sites).ravel())
+        return np.asarray(copies, np.int64)
+
+    def _open_ranks(self) -> Bools:
+        """Those that its pins and the other tables of its groups leave to it."""
+        entries, world = self._result.problem.entries, self._cluster.world_size
+        own, bonds, ranks = entries[self._index], self._request.bonds, np.arange(world)
+        if bonds is None:
+            return np.full(world, True)
+        allowed, local = bonds.sites(1, world).copy(), self._cluster.local_world_size
+        tower = own.wrapper.host_group if own.wrapper else None
+        for entry, placement in zip(entries, self._result.placements, strict=True):
+            if entry is own:
+                continue
+            if own.rule.together and entry.rule.together == own.rule.together:
+                allowed &= ranks == placement.ranks[0]
+            if tower is not None and entry.wrapper and entry.wrapper.host_group == tower:
+                allowed &= ranks // local == placement.ranks[0] // local
+            if set(apart_labels(own.rule)) & set(apart_labels(entry.rule)):
+                allowed[list(placement.ranks)] = False
+        return allowed
+
+    def _by_host(self, sizes: Floats) -> Floats:
+        return np.asarray(sizes.reshape(self._cluster.hosts, -1).sum(axis=1))

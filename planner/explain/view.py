@@ -1,0 +1,115 @@
+"""One table's explanation, for people to read."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from constraints.matching import described_key
+from constraints.use import spelt_out
+from hardware_profiles.units import format_size
+from planner.explain.alternatives import Alternative, Survey
+from planner.explain.exclusions import Exclusion
+from planner.explain.reasons import named, reasons_of
+from planner.explain.swap import Swap
+from planner.report.view import Bullets, Listing, View
+from planner.report.wording import counted, format_ms, ranges
+
+_MOST_ROWS = 12
+_RANKS_WIDTH = 30
+
+
+def explanation_view(survey: Survey, forced: Sequence[str]) -> View:
+    entry, planned = survey.result.problem.entries[survey.table], survey.planned
+    table = entry.table
+    facts = [
+        (
+            "Chosen",
+            f"{named(survey.chosen, survey)}, {counted(len(planned.ranks), 'shard')} on "
+            + where(planned.ranks),
+        ),
+        ("Rules", _rules(survey)),
+        ("Estimated step", f"{format_ms(planned.step_ms)} ms on the slowest rank"),
+    ]
+    parts: list[Bullets | Listing] = [
+        Bullets("Forced, with the whole job planned again", forced),
+        Bullets("Why", reasons_of(survey)),
+        _listing(survey),
+        Bullets("Excluded", _excluded(survey)),
+    ]
+    title = f"Table '{entry.label}': {table.num_embeddings:,} x {table.embedding_dim} {table.dtype}"
+    return View(title, facts, parts)
+
+
+def where(ranks: Sequence[int]) -> str:
+    text = ranges(sorted(set(ranks)), _RANKS_WIDTH)
+    return text if text.endswith("ranks") else f"rank{'s' * (len(set(ranks)) > 1)} {text}"
+
+
+def _rules(survey: Survey) -> str:
+    by_key = defaultdict(list)
+    for field, value, key, place in survey.settings:
+        by_key["its rule" if key is None else described_key(key, place or "")].append(
+            f"{field}={value!r:.80}"
+        )
+    rules = [f"{who} sets {', '.join(fields)}" for who, fields in by_key.items()]
+    if use := survey.result.problem.use:
+        rules.append(f"`use` is {list(use.pairs)}")
+    if not survey.result.problem.mixes_types:
+        rules.append("all tables must have one sharding type")
+    return "; ".join(rules) or "none"
+
+
+def _listing(survey: Survey) -> Listing:
+    """Shows each type and kernel at its best width, and leaves out twins of equal cost."""
+    allowed = [(one, one.swap) for one in survey.others if one.swap and not one.exclusion]
+    shown, seen = [(survey.chosen, survey.planned)], set[object]()
+    for one, swap in allowed:
+        cost = _row(one, swap, "")[1:]
+        if one.choice not in seen and cost not in [_row(*other, "")[1:] for other in shown]:
+            shown.append((one, swap))
+        seen.add(one.choice)
+    shown = shown[:_MOST_ROWS]
+    obstacles = list(dict.fromkeys(swap.obstacle for _, swap in shown if swap.obstacle))
+    marks = {obstacle: f" ({number})" for number, obstacle in enumerate(obstacles, 1)}
+    rows = [
+        _row(one, swap, " *" if one is survey.chosen else marks.get(swap.obstacle or "", ""))
+        for one, swap in shown
+    ]
+    rest = len(allowed) + 1 - len(shown)
+    notes = [
+        "* chosen.",
+        *(f"{mark.strip()} {obstacle}." for obstacle, mark in marks.items()),
+        *([f"For {counted(rest, 'other')}, no faster, see .alternatives"] if rest else []),
+    ]
+    return Listing(
+        "Estimates if only this table changed, and the others stayed",
+        ("type:kernel", "width", "shard ms", "all ms", "device", "host", "step ms"),
+        "<>>>>>>",
+        rows,
+        " ".join(notes),
+    )
+
+
+def _row(one: Alternative, swap: Swap, mark: str) -> list[str]:
+    times = [format_ms(swap.shard_ms), format_ms(swap.total_ms)]
+    sizes = [format_size(swap.device_bytes), format_size(swap.host_bytes)]
+    return [one.choice + mark, str(one.width), *times, *sizes, format_ms(swap.step_ms)]
+
+
+def _excluded(survey: Survey) -> list[str]:
+    groups: dict[Exclusion, list[Alternative]] = defaultdict(list)
+    for one in survey.others:
+        if one.exclusion:
+            groups[one.exclusion].append(one)
+    return [f"{_named(members, survey)}: {why.reason}." for why, members in groups.items()]
+
+
+def _named(members: Sequence[Alternative], survey: Survey) -> str:
+    """Widths are given unless the members are all that there is of their types and kernels."""
+    pairs = {(one.sharding_type, one.kernel) for one in members}
+    alike = sum((o.sharding_type, o.kernel) in pairs for o in (survey.chosen, *survey.others))
+    text = ", ".join(spelt_out(pairs))
+    widths = sorted({one.width for one in members if one.width})
+    if alike == len(members) or not widths:
+        return text
+    span = f"widths {widths[0]} to {widths[-1]}" if widths[1:] else f"width {widths[0]}"
+    return f"{text} at {span}"
