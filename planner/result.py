@@ -1,6 +1,6 @@
 """A plan's decisions, as frozen data."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,8 @@ from constraints.vocabulary import ROW_SPLIT_TYPES, Kernel, ShardingType
 from planner.options import PolicyName, SolveOptions
 from planner.problem import Cluster, Problem
 
+_Extent = Annotated[StrictInt, Field(ge=0)]
+
 
 class Placement(Frozen):
     """Where one table goes. `ranks` has one item for each shard, in torchrec's order."""
@@ -20,6 +22,9 @@ class Placement(Frozen):
     sharding_type: ShardingType
     compute_kernel: Kernel
     ranks: tuple[StrictInt, ...]
+    # Only where an imported plan's shards are not those that `ranks` implies. For each shard:
+    # its row offset, rows, column offset and columns.
+    blocks: tuple[tuple[_Extent, _Extent, _Extent, _Extent], ...] = ()
 
 
 class PolicyOutcome(Frozen):
@@ -39,6 +44,8 @@ class Result(Frozen):
     warnings: tuple[str, ...] = ()
     # None for the policy "fastest".
     policy: PolicyOutcome | None = None
+    # Made by another planner. Only such a plan can have faults, and it has no bound.
+    imported: bool = False
 
 
 class Shard(NamedTuple):
@@ -49,6 +56,11 @@ class Shard(NamedTuple):
     columns: int
 
 
+def column_blocks(placement: Placement, cluster: Cluster) -> int:
+    stated = {left for _, _, left, _ in placement.blocks}
+    return len(stated) or len(placement.ranks) // cluster.span(placement.sharding_type)
+
+
 def shards_of(placement: Placement, rows: int, dim: int, cluster: Cluster) -> list[Shard]:
     return [Shard(*fields) for fields in shard_array(placement, rows, dim, cluster).tolist()]
 
@@ -57,8 +69,10 @@ def shard_array(placement: Placement, rows: int, dim: int, cluster: Cluster) -> 
     """A row of `Shard` fields for each shard.
 
     Equal column blocks, each cut into blocks of `ceil(rows / ranks)` where rows are split.
-    torchrec routes ids by that block size whatever a plan says, so plans cannot state another.
+    torchrec routes ids by that block size whatever a plan says, so no sound plan has another.
     """
+    if placement.blocks:
+        return np.column_stack([placement.ranks, np.array(placement.blocks)])
     span, count = cluster.span(placement.sharding_type), len(placement.ranks)
     width = dim // (count // span)
     row_blocks = span if placement.sharding_type in ROW_SPLIT_TYPES else 1

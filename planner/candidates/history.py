@@ -14,7 +14,7 @@ from planner.candidates.legal import _USUAL_NARROWEST
 from planner.cost.batch import Ints
 from planner.cost.overlap import matching_tables
 from planner.problem import Problem
-from planner.result import Placement, Result, shard_array
+from planner.result import Placement, Result, column_blocks, shard_array
 from planner.traits import Traits, traits_of
 
 _RESHAPED = (
@@ -49,7 +49,9 @@ class History:
             was, placement = old_traits[old], previous.placements[old]
             span = cluster.span(placement.sharding_type)
             shards = shard_array(placement, was.rows, was.dim, cluster)
-            self.pasts[table] = Past(was, placement, shards, len(shards) // span, span)
+            self.pasts[table] = Past(
+                was, placement, shards, column_blocks(placement, cluster), span
+            )
 
     @property
     def has_narrow_shards(self) -> bool:
@@ -59,9 +61,13 @@ class History:
 
     def is_as_before(self, table: int, candidate: Candidate) -> bool:
         past = self.pasts.get(table)
-        return past is not None and (
-            (past.placement.sharding_type, past.placement.compute_kernel, past.column_blocks)
-            == (candidate.sharding_type, candidate.kernel, candidate.pieces)
+        return (
+            past is not None
+            and not past.placement.blocks
+            and (
+                (past.placement.sharding_type, past.placement.compute_kernel, past.column_blocks)
+                == (candidate.sharding_type, candidate.kernel, candidate.pieces)
+            )
         )
 
     def needed_bytes(self, table: int, candidate: Candidate) -> int:

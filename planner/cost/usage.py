@@ -56,6 +56,13 @@ def usage_of(placements: Sequence[Placement], traits: Sequence[Traits], cluster:
         kind, kernel = placement.sharding_type, placement.compute_kernel
         arrays.append(shard_array(placement, table.rows, table.dim, cluster))
         ranks, _, heights, _, widths = arrays[-1].T
+        if placement.blocks:
+            kind_indices.append(np.arange(len(ranks)) + len(kinds))
+            kinds += [ShardKind(index, kind, kernel, h, w) for _, h, _, w in placement.blocks]
+            hosts += host_of_rank[ranks].tolist()
+            if kernel == "fused_uvm_caching":
+                caches[kernel_group(table, kind, kernel, int(widths.max()))].append(index)
+            continue
         keys, inverse = np.unique(
             heights * cluster.hosts + host_of_rank[ranks], return_inverse=True
         )

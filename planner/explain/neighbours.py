@@ -9,7 +9,7 @@ from planner.candidates.legal import Permit, Request, options_of
 from planner.candidates.pricing import priced
 from planner.explain.exclusions import unruled
 from planner.problem import Cluster, Sharder
-from planner.result import Placement, Result
+from planner.result import Placement, Result, column_blocks
 
 
 class Placed(NamedTuple):
@@ -18,7 +18,7 @@ class Placed(NamedTuple):
 
 
 def width_of(placement: Placement, dim: int, cluster: Cluster) -> int:
-    return dim // (len(placement.ranks) // cluster.span(placement.sharding_type))
+    return dim // column_blocks(placement, cluster)
 
 
 class Neighbours:

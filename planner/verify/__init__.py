@@ -1,0 +1,102 @@
+"""Rechecks any plan against its inputs and against what torchrec gets wrong.
+
+The rules are stated here a second time, on finished shards, so that a slip in the candidates or
+in the solver cannot pass unseen. docs/safety.md gives the evidence for each.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from constraints import vocabulary as words
+from constraints.errors import some_of
+from hardware_profiles.units import format_size
+from planner.capabilities import limit_faults
+from planner.cost.usage import Usage, usage_of
+from planner.problem import Cluster, Problem
+from planner.result import Placement, Shard, shard_array
+from planner.traits import traits_of
+from planner.verify.collection import collection_faults
+from planner.verify.layout import layout_faults
+from planner.verify.placed import Placed
+from planner.verify.tables import group_faults, kernel_checks, rule_checks
+
+# Not even shards; wrong numbers or a crash; against a rule or a limit; an overflow.
+FaultKind = Literal["layout", "unsafe", "rule", "memory"]
+
+
+class Fault(NamedTuple):
+    kind: FaultKind
+    text: str
+
+
+def faults_of(
+    problem: Problem, placements: Sequence[Placement], runs_on: words.Device | None = None
+) -> list[str]:
+    """Every reason why the plan must not run. `runs_on` defaults to the planned device."""
+    return [fault.text for fault in classed_faults(problem, placements, runs_on)]
+
+
+def classed_faults(
+    problem: Problem,
+    placements: Sequence[Placement],
+    runs_on: words.Device | None = None,
+    usage: Usage | None = None,
+) -> list[Fault]:
+    cluster, traits = problem.cluster, traits_of(problem)
+    on_cpu = (runs_on or cluster.device) == "cpu"
+    if faults := [Fault("layout", text) for text in layout_faults(problem, placements)]:
+        return faults
+
+    faults += _job_faults(problem, placements)
+    by_use = problem.use_names_types
+    used = problem.use.allowed() if problem.use else words.PAIRS
+    permits = {"the hardware does not support": cluster.supported_pairs(), "`use` leaves out": used}
+    collections: dict[Hashable, list[Placed]] = defaultdict(list)
+    for entry, table, placement in zip(problem.entries, traits, placements, strict=True):
+        first = shard_array(placement, table.rows, table.dim, cluster)[0]
+        placed = Placed(entry, table, placement, Shard(*first.tolist()))
+        collections[table.collection].append(placed)
+        pair = (placement.sharding_type, placement.compute_kernel)
+        barred = {
+            f"{who} this choice": pair in words.PAIRS and pair not in pairs
+            for who, pairs in permits.items()
+        }
+        checks: dict[FaultKind, dict[str, bool]] = {
+            "rule": rule_checks(problem, placed, by_use) | barred,
+            "unsafe": kernel_checks(placed, cluster, on_cpu),
+        }
+        faults += [
+            Fault(kind, f"{entry.label!r} ({':'.join(pair)}): {why}.")
+            for kind, broken in checks.items()
+            for why, fails in broken.items()
+            if fails
+        ]
+    for tables in collections.values():
+        faults += [Fault("unsafe", text) for text in collection_faults(tables, cluster, on_cpu)]
+    usage = usage or usage_of(placements, traits, cluster)
+    return faults + [Fault("memory", text) for text in _memory_faults(usage, cluster)]
+
+
+def _job_faults(problem: Problem, placements: Sequence[Placement]) -> Iterator[Fault]:
+    yield from (Fault("rule", text) for text in limit_faults(problem))
+    for unit, text in group_faults(problem, placements):
+        # Only towers are tied to a host, and torchrec crashes on one that is not.
+        yield Fault("unsafe" if unit == "host" else "rule", text)
+    kinds = list(dict.fromkeys(placement.sharding_type for placement in placements))
+    if len(kinds) > 1 and not problem.mixes_types:
+        yield Fault("rule", f"The job must keep to one sharding type, and has {some_of(kinds)}.")
+
+
+def _memory_faults(usage: Usage, cluster: Cluster) -> Iterator[str]:
+    on_hosts = usage.by_rank(usage.memory.host).reshape(cluster.hosts, -1).sum(axis=1)
+    for unit, memory, used, usable in (
+        ("Rank", "device", usage.by_rank(usage.memory.device), cluster.usable_device_bytes()),
+        ("Host", "host", on_hosts, cluster.usable_host_bytes()),
+    ):
+        for index, (need, have) in enumerate(zip(used, usable, strict=True)):
+            if need > have:
+                yield (
+                    f"{unit} {index} needs {format_size(need)} of {memory} memory and has "
+                    f"{format_size(have)} after the reserve: {format_size(need - have)} short."
+                )

@@ -1,0 +1,87 @@
+"""What one table's shards must keep to. Each check is a fault in words, and whether it holds."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from constraints import vocabulary as words
+from constraints.errors import some_of
+from constraints.rule import apart_labels
+from planner.capabilities import refused_fields
+from planner.problem import Cluster, Problem
+from planner.result import Placement
+from planner.verify.placed import Placed
+
+
+def rule_checks(problem: Problem, placed: Placed, named_by_use: bool) -> dict[str, bool]:
+    rule, sharder = placed.entry.rule, problem.sharder_of(placed.entry.table)
+    kind, kernel = placed.placement.sharding_type, placed.placement.compute_kernel
+    hosts = {rank // problem.cluster.local_world_size for rank in placed.placement.ranks}
+    narrowest = min(rule.min_partition or 0, placed.traits.dim)
+    offered = sharder.offered is None or kernel in sharder.offered.get(kind, ())
+    unasked = kind in sharder.on_request and not (rule.sharding_types or named_by_use)
+    refused = refused_fields(rule, problem.cluster)
+    return {
+        f"the hardware does not allow its rule's {some_of(refused)}": bool(refused),
+        "it has shards outside its rule's ranks": bool(rule.ranks)
+        and not set(placed.placement.ranks) <= set(rule.ranks or ()),
+        "its rule does not allow this sharding type": kind not in (rule.sharding_types or [kind]),
+        "its rule does not allow this kernel": kernel not in (rule.compute_kernels or [kernel]),
+        "its shards are narrower than its min_partition": min(placed.widths) < narrowest,
+        "the sharder does not offer this choice": not offered or unasked,
+        "data_parallel and the dense kernel go only with each other": (kernel == "dense")
+        != (kind == "data_parallel"),
+        "this type must stay on one host": kind == "table_column_wise" and len(hosts) > 1,
+        "a CPU has no memory to offload from": problem.cluster.device == "cpu"
+        and kernel in words.OFFLOADED_KERNELS,
+    }
+
+
+def kernel_checks(placed: Placed, cluster: Cluster, on_cpu: bool) -> dict[str, bool]:
+    table, kind = placed.traits, placed.placement.sharding_type
+    fused, first = placed.placement.compute_kernel != "dense", placed.first
+    fused_on_cpu, widest = fused and on_cpu, cluster.widest_fused_shard
+    odd = min((width for width in placed.widths if width % 4 or width > widest), default=None)
+    wrapper = placed.entry.wrapper
+    objection = wrapper and wrapper.objection(kind, placed.placement.compute_kernel)
+    return {
+        "torchrec routes ids as if each of its ranks, in order, held a block of ceil(rows / ranks) "
+        "rows, so other row shards compute wrong numbers or crash": bool(placed.placement.blocks)
+        and kind in words.ROW_SPLIT_TYPES,
+        f"a fused shard's width must be a multiple of 4 up to {widest}, not {odd}": fused
+        and odd is not None,
+        "an EmbeddingCollection does not support this type": table.sequence
+        and kind not in words.SEQUENCE_TYPES,
+        "on a CPU the dense kernel pools a sequence table's rows": table.sequence
+        and not fused
+        and on_cpu,
+        "grid_shard computes mean pooling wrongly": table.mean and kind == "grid_shard",
+        "row shards change a weighted mean's divisor": table.mean
+        and table.weighted
+        and kind in words.ROW_SPLIT_TYPES,
+        f"FBGEMM has no fused {table.optimizer} for CPUs": fused_on_cpu
+        and table.optimizer not in ("sgd", "adagrad", "rowwise_adagrad"),
+        "FBGEMM has no bf16 output for CPUs": fused_on_cpu and table.output_dtype == "bf16",
+        "a CPU shard must have under 2**31 - 1 rows": fused_on_cpu and first.rows >= 2**31 - 1,
+        str(objection): objection is not None,
+    }
+
+
+def group_faults(problem: Problem, placements: Sequence[Placement]) -> Iterator[tuple[str, str]]:
+    """Each with what the tables must, or must not, share: a device or a host."""
+    local = problem.cluster.local_world_size
+    sharing: dict[tuple[str, str], dict[str, set[int]]] = defaultdict(dict)
+    apart: dict[str, dict[int, str]] = defaultdict(dict)
+    for entry, placement in zip(problem.entries, placements, strict=True):
+        if entry.rule.together:
+            sharing["device", entry.rule.together][entry.label] = set(placement.ranks)
+        if entry.wrapper and entry.wrapper.host_group is not None:
+            hosts = {rank // local for rank in placement.ranks}
+            sharing["host", entry.wrapper.host_group][entry.label] = hosts
+        for label in apart_labels(entry.rule):
+            for rank in sorted(apart[label].keys() & set(placement.ranks))[:1]:
+                both = f"{apart[label][rank]!r} and {entry.label!r}"
+                yield "device", f"{both} must be apart, and share rank {rank}."
+            apart[label] |= dict.fromkeys(placement.ranks, entry.label)
+    for (unit, _), tables in sharing.items():
+        if len(set.union(*tables.values())) > 1:
+            yield unit, f"{some_of(list(tables))} must lie together on one {unit}."
