@@ -55,11 +55,11 @@ def main() -> None:
         if name not in (sys.argv[1:] or [name]):
             continue
         job = {"hardware": "a100-80gb", "world_size": 16, "optimizer": "sgd", **job}
-        start = time.process_time()
+        start = time.perf_counter()
         try:
             plan(**job)
         except InfeasibleError as error:
-            seconds = time.process_time() - start
+            seconds = time.perf_counter() - start
             rules = sum(conflict.rule is not None for conflict in error.conflicts)
             minimal = "Yes" if error.minimal else "No"
             print(f"| {name} | {seconds:.1f} | {rules} | {minimal} | {len(error.fixes)} |")

@@ -20,8 +20,8 @@ def _plan(job: Job, **changes: Any) -> tuple[Plan, float]:
         "optimizer": job.optimizer,
         "reserve": RESERVED_SHARE,
     }
-    start = time.process_time()
-    return plan(**{**arguments, **changes}), time.process_time() - start
+    start = time.perf_counter()
+    return plan(**{**arguments, **changes}), time.perf_counter() - start
 
 
 def _moved(old: Plan, job: Job, **changes: Any) -> str:
@@ -35,7 +35,7 @@ def _moved(old: Plan, job: Job, **changes: Any) -> str:
 def main() -> None:
     print(
         "| Job | Peak GiB: fastest, headroom | Shards: fastest, simple | Moved: a table added "
-        "| Moved: twice the ranks | CPU seconds: fastest, headroom, simple |\n|---|--:|--:|--:|--:|--:|"
+        "| Moved: twice the ranks | Seconds: fastest, headroom, simple |\n|---|--:|--:|--:|--:|--:|"
     )
     jobs = published_jobs()
     for name in sys.argv[1:] or _JOBS:

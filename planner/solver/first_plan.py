@@ -105,5 +105,7 @@ def _is_overcrowded(state: State, ceiling_ms: float) -> bool:
 
 def _offloading_is_optional(state: State) -> bool:
     relaxation = state.relaxation
+    if state.regions.must_offload:
+        return False
     resident = relaxation.solve(relaxation.offered & ~relaxation.offloaded)
     return resident is not None and resident.bound_ms <= state.bound_ms * _NEARLY_AS_FAST

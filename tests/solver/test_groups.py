@@ -87,3 +87,14 @@ def test_the_verifier_holds_a_plan_to_them(rule, ranks, fault):
 def test_a_bad_pin_or_label_is_named(rule, message):
     with pytest.raises(InputError, match=f"'t': .*{message}"):
         quick_plan([Table("t", 99, 8)], constraints={"t": rule})
+
+
+def test_a_group_that_must_offload_is_not_undone_by_the_padding_of_its_caches():
+    random = Random(1)
+    tables = [
+        sized(f"t{i}", 10 ** random.uniform(-1.5, 0.3), random.choice([32, 64, 128, 256]))
+        for i in range(60)
+    ]
+    result = quick_plan(tables, gpu(16), world_size=4, constraints={"*": Rule(together="a")})
+    assert set(result.tables.compute_kernel) == {"fused", "fused_uvm_caching"}
+    assert result.gap < 0.25
