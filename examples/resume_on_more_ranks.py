@@ -38,9 +38,8 @@ class Model(nn.Module):
     def forward(self, features: KeyedJaggedTensor) -> torch.Tensor:
         # By name: the order of the columns in `pooled.values()` changes with the plan.
         pooled = self.ebc(features)
-        return torch.as_tensor(self.head(torch.cat([pooled[name] for name in TABLES], 1))).squeeze(
-            1
-        )
+        logits: torch.Tensor = self.head(torch.cat([pooled[name] for name in TABLES], 1))
+        return logits.squeeze(1)
 
 
 class Run:

@@ -10,7 +10,7 @@ import numpy as np
 from constraints.errors import some_of
 from constraints.vocabulary import OFFLOADED_KERNELS, ROW_SPLIT_TYPES, ShardingType
 from planner.candidates.candidate import Candidate, Menu
-from planner.candidates.legal import _USUAL_NARROWEST
+from planner.candidates.legal import USUAL_NARROWEST
 from planner.cost.batch import Ints
 from planner.cost.overlap import matching_tables
 from planner.problem import Problem
@@ -57,7 +57,7 @@ class History:
     def has_narrow_shards(self) -> bool:
         """Whether it has widths that are offered only as a last resort."""
         split = [past for past in self.pasts.values() if past.column_blocks > 1]
-        return any(past.traits.dim // past.column_blocks < _USUAL_NARROWEST for past in split)
+        return any(past.traits.dim // past.column_blocks < USUAL_NARROWEST for past in split)
 
     def is_as_before(self, table: int, candidate: Candidate) -> bool:
         past = self.pasts.get(table)

@@ -12,7 +12,7 @@ from planner.problem import Cluster, Problem, Sharder
 from planner.traits import Traits
 from planner.wrapper import Wrapper
 
-_USUAL_NARROWEST = 32
+USUAL_NARROWEST = 32
 _FUSED_WIDTH_STEP = 4
 _MOST_CPU_ROWS = 2**31 - 2
 _CPU_OPTIMIZERS = ("sgd", "adagrad", "rowwise_adagrad")
@@ -160,7 +160,7 @@ def _widths(
         return [dim]
     narrowest = dim
     if kind in words.COLUMN_SPLIT_TYPES:
-        usual = _FUSED_WIDTH_STEP if last_resort else _USUAL_NARROWEST
+        usual = _FUSED_WIDTH_STEP if last_resort else USUAL_NARROWEST
         narrowest = min(dim, request.min_partition or usual)
     return [width for width in _fused_widths(dim, cluster.widest_fused_shard) if width >= narrowest]
 

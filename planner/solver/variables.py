@@ -58,22 +58,24 @@ class Variables:
         self._tables: dict[Menu, list[int]] = defaultdict(list)
         for table in scope.tables:
             self._tables[rest.space.menu_of[table]].append(table)
-        self._uses: dict[Menu, list[Use]] = {}
+        self.by_menu: dict[Menu, list[Use]] = {}
         for menu, tables in self._tables.items():
             current = [hint[table] for table in tables if table in hint]
-            self._uses[menu] = [
+            self.by_menu[menu] = [
                 use
                 for candidate in menu.candidates
                 if candidate not in rest.space.set_aside and rest.agrees_with(candidate)
                 for use in self._uses_of(candidate, len(tables), current)
             ]
-            model.add(cp_model.LinearExpr.sum([u.number for u in self._uses[menu]]) == len(tables))
-        self.uses = [use for uses in self._uses.values() for use in uses]
+            model.add(
+                cp_model.LinearExpr.sum([u.number for u in self.by_menu[menu]]) == len(tables)
+            )
+        self.uses = [use for uses in self.by_menu.values() for use in uses]
         self.pieces = [piece for use in self.uses for piece in use.pieces]
 
     def read(self, solver: cp_model.CpSolver) -> dict[int, Choice]:
         choices = {}
-        for menu, uses in self._uses.items():
+        for menu, uses in self.by_menu.items():
             tables = iter(self._tables[menu])
             for use in uses:
                 taken = list(islice(tables, solver.value(use.number)))

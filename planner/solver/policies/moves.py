@@ -59,7 +59,7 @@ class Moves:
     def minimise(self, model: Model) -> None:
         """The model must have a menu for each table."""
         terms, weights, lost = [], [], []
-        for menu, uses in model.variables._uses.items():
+        for menu, uses in model.variables.by_menu.items():
             (table,) = menu.tables
             for candidate, number, pieces in uses:
                 terms.append(number)
