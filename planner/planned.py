@@ -62,6 +62,10 @@ class Plan:
         return self._proof.status
 
     @property
+    def world_size(self) -> int:
+        return self._result.problem.cluster.world_size
+
+    @property
     def policy(self) -> PolicyName:
         """The name of the policy that the plan was made under."""
         return self._result.policy.name if self._result.policy else "fastest"

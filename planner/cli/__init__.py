@@ -21,6 +21,7 @@ app = typer.Typer(
 for _command in (
     plan.plan,
     look.show,
+    look.explain,
     look.diff,
     check.check,
     sweep.sweep,

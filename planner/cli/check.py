@@ -16,6 +16,8 @@ def check(
     against: Annotated[Path | None, flags.argument("FILE", "Today's job or tables.")] = None,
     hardware: flags.Hardware = None,
     world_size: flags.WorldSize = None,
+    local_world_size: Annotated[int | None, flags.option("N", "Ranks per host.")] = None,
+    optimizer: Annotated[str | None, flags.option("NAME", "That of the tables.")] = None,
     batch_size: Annotated[int | None, flags.option("N", "Samples per rank.")] = None,
     reserve: Annotated[
         str | None, flags.option("AMOUNT", "Memory kept for all but the tables, as 20% or 12GiB.")
@@ -44,6 +46,8 @@ def check(
         needed=(),
         hardware=hardware,
         world_size=world_size,
+        local_world_size=local_world_size,
+        optimizer=optimizer,
         batch_size=batch_size,
         reserve=reserve,
     )

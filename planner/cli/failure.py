@@ -15,23 +15,33 @@ INTERRUPTED, CLOSED_PIPE = 130, 141
 # typer does not export it, and its home differs between releases.
 UsageError: Any = typer.BadParameter.__base__
 
-_KINDS = (
-    (UsageError, "bad_input", BAD_INPUT),
-    (InputError, "bad_input", BAD_INPUT),
-    (InfeasibleError, "infeasible", INFEASIBLE),
-    (TimeLimitError, "out_of_time", OUT_OF_TIME),
-    (KeyboardInterrupt, "interrupted", INTERRUPTED),
-    (BaseException, "other", OTHER),
+_CODES = (
+    ((UsageError, InputError), BAD_INPUT),
+    (InfeasibleError, INFEASIBLE),
+    (TimeLimitError, OUT_OF_TIME),
+    (KeyboardInterrupt, INTERRUPTED),
+    (BaseException, OTHER),
 )
+_KINDS = {
+    BAD_INPUT: "bad_input",
+    INFEASIBLE: "infeasible",
+    OUT_OF_TIME: "out_of_time",
+    INTERRUPTED: "interrupted",
+    OTHER: "other",
+}
+
+
+def exit_code_of(error: BaseException) -> int:
+    return next(code for base, code in _CODES if isinstance(error, base))
 
 
 def reported(error: Any, as_json: bool) -> int:
     """Prints the error, and returns its exit code."""
-    kind, code = next((kind, code) for base, kind, code in _KINDS if isinstance(error, base))
-    misused = isinstance(error, UsageError)
+    code, misused = exit_code_of(error), isinstance(error, UsageError)
     message = error.format_message() if misused else str(error) or "Interrupted."
     if as_json:
-        print_json({"error": {"kind": kind, "exit_code": code, "message": message} | _parts(error)})
+        known = {"kind": _KINDS[code], "exit_code": code, "message": message}
+        print_json({"error": known | _parts(error)})
     elif misused:
         error.show()
     elif code == INTERRUPTED:

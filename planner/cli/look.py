@@ -1,10 +1,13 @@
-"""`shardplan show` and `diff`, which look at saved plans."""
+"""`shardplan show`, `explain` and `diff`, which look at saved plans."""
 
 from pathlib import Path
 from typing import Annotated
 
+import typer
+
 from constraints.errors import InputError
 from planner.cli import flags
+from planner.cli.failure import exit_code_of
 from planner.cli.output import check_outputs, print_json, save_plot
 
 
@@ -40,6 +43,40 @@ def show(
         print_json(result._summary())
     else:
         print(result)
+
+
+def explain(
+    file: flags.PlanFile,
+    table: Annotated[str, flags.argument("TABLE", "A table's name, or module.name.")],
+    force: Annotated[
+        str | None, flags.option("SHORTHAND", "Plan again with this choice for the table.")
+    ] = None,
+    width: Annotated[int | None, flags.option("N", "With --force: the column width.")] = None,
+    output: Annotated[
+        Path | None, flags.option("FILE", "With --force: write that plan.", "--output", "-o")
+    ] = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Say why a table lies as it does, and what else would cost.
+
+    \b
+    shardplan explain plan.json user_id
+    shardplan explain plan.json user_id --force row_wise:fused --output forced.json
+    """
+    from planner.planned import Plan
+
+    if force is None and (output is not None or width is not None):
+        raise InputError("--width and --output go with --force. Add one, such as --force row_wise.")
+    check_outputs([file], output=output)
+    answer = Plan.from_json(file).explain(table, force=force, width=width)
+    if output is not None and answer.forced is not None:
+        answer.forced.to_json(output)
+    if as_json:
+        print_json(answer.to_dict())
+    else:
+        print(answer)
+    if answer.forced_error is not None:
+        raise typer.Exit(exit_code_of(answer.forced_error))
 
 
 def diff(

@@ -29,7 +29,7 @@ def sweep(
         bool, typer.Option("--offload", help="With --fewest: let tables lie in host memory.")
     ] = False,
     global_batch_size: Annotated[
-        int | None, flags.option("N", "With --fewest: samples to split over the ranks.")
+        int | None, flags.option("N", "Samples to split over the ranks, in place of --batch-size.")
     ] = None,
     max_world_size: Annotated[
         int | None, flags.option("N", "With --fewest: the most ranks to try. Default: 512.")
@@ -44,6 +44,7 @@ def sweep(
     rule: flags.Rules = None,
     policy: flags.Policy = None,
     slowdown: flags.Slowdown = None,
+    previous: flags.Previous = None,
     time_limit: flags.TimeLimit = None,
     effort: flags.Effort = None,
     progress: flags.Progress = None,
@@ -68,7 +69,6 @@ def sweep(
     goal: dict[str, Any] = {
         "step_ms": step_ms,
         "offload": offload or None,
-        "global_batch_size": global_batch_size,
         "max_world_size": max_world_size,
     }
     goal = {name: value for name, value in goal.items() if value is not None}
@@ -77,7 +77,7 @@ def sweep(
     if over and (stray := [*goal, *(["output"] if output else [])]):
         raise InputError(f"{_flag(stray[0])} goes with --fewest, not with --over. Remove it.")
     axes = _axes_of(over or [])
-    chosen = [*axes] or ["world_size", *(["batch_size"] if "global_batch_size" in goal else [])]
+    chosen = [*(axes or ["world_size"]), *([] if global_batch_size is None else ["batch_size"])]
     fixed: dict[str, Any] = {
         "hardware": hardware or None,
         "world_size": world_size,
@@ -98,6 +98,7 @@ def sweep(
         optimizer=optimizer,
         reserve=reserve,
         slowdown=slowdown,
+        previous=previous,
         **fixed,
     )
     if "hardware" in axes:
@@ -106,7 +107,7 @@ def sweep(
         axes["hardware"] = [find_profile(name, Path(), job.files) for name in axes["hardware"]]
     check_outputs(job.files, output=output, plot=plot, spreadsheet=spreadsheet)
     shared = {n: value for n, value in job.arguments.items() if n not in (*chosen, "tables")}
-    shared["progress"] = shows_progress(progress)
+    shared |= {"global_batch_size": global_batch_size, "progress": shows_progress(progress)}
     found = (
         fewest_devices(file, **goal, **shared) if fewest else sweep_of(file, over=axes, **shared)
     )

@@ -64,3 +64,7 @@ def _char_width(char: str) -> int:
     if unicodedata.category(char) in ("Mn", "Me"):
         return int(char == _EMOJI_SELECTOR)
     return 2 if unicodedata.east_asian_width(char) in "WF" else 1
+
+
+def first_few(items: list[str], most: int) -> list[str]:
+    return items if len(items) <= most else [*items[:most], f"... and {len(items) - most:,} more"]

@@ -9,14 +9,16 @@ from constraints.errors import InputError
 from constraints.matching import qualified
 from planner.arguments import Arguments
 from planner.cost.usage import usage_of
-from planner.problem import Entry, Problem
+from planner.problem import MOST_RANKS, Cluster, Entry, Problem
 from planner.report.view import Bullets, View
-from planner.report.wording import counted, format_ms
+from planner.report.wording import counted, first_few, format_ms
+from planner.reserve import compute_memory
 from planner.result import Result
 from planner.table import Table
 from planner.traits import traits_of
 from planner.verify import faults_of
-from planner.whatif.saved import SavedJob
+from planner.whatif.job import hardware_name, whole_number, with_profiles
+from planner.whatif.saved import RESERVED, SavedJob
 
 # These move only the estimates. A change of any other field makes it another table.
 _STATISTICS = ("pooling_factors",)
@@ -48,8 +50,10 @@ class Verdict(NamedTuple):
             f"The plan {'does not hold' if self.faults else 'holds'} on {self.hardware!r}.",
             facts,
             [
-                Bullets("Plan again, because:", _some(self.faults), alarming=True),
-                Bullets("Changed, which moves only the estimates:", _some(harmless)),
+                Bullets("Plan again, because:", first_few(self.faults, _MOST_SHOWN), alarming=True),
+                Bullets(
+                    "Changed, which moves only the estimates:", first_few(harmless, _MOST_SHOWN)
+                ),
                 Bullets("Warnings", self.warnings),
             ],
         )
@@ -71,6 +75,10 @@ def verdict_of(result: Result, settings: Mapping[str, Any]) -> Verdict:
         for (name, old), (_, new) in zip(saved.entries[index].table, table, strict=True)
         if old != new
     ]
+    labels = [qualified(one.module, one.name) for one in added]
+    faults = [f"{label!r} is new, and has no place in the plan." for label in labels]
+    faults += [f"{label!r} is in the plan, and no longer among the tables." for label in removed]
+    faults += [_in_words(one) for one in changed if one["field"] not in _STATISTICS]
     # Removed tables stay for now, so that the plan's own rules still match.
     entries = [
         entry.model_copy(update={"table": matched.get(index, entry.table)})
@@ -78,25 +86,31 @@ def verdict_of(result: Result, settings: Mapping[str, Any]) -> Verdict:
     ]
     job = replace(SavedJob.of(result), local_world_size=saved.cluster.local_world_size)
     job = replace(job, tables=[*entries, *(Entry(table=table) for table in added)], **given)
-    cluster, labels = job.cluster(notes), [qualified(one.module, one.name) for one in added]
-
-    faults = [f"{label!r} is new, and has no place in the plan." for label in labels]
-    faults += [f"{label!r} is in the plan, and no longer among the tables." for label in removed]
-    faults += [_in_words(one) for one in changed if one["field"] not in _STATISTICS]
-    faults += (resized := _rank_faults(saved, cluster.world_size, cluster.local_world_size))
-    step_ms = None
-    if not resized:
-        # What the hardware lacks is a finding for the verifier, and no mistake in the job.
-        lenient = cluster.model_copy(update={"supported": (), "default_use": None})
-        problem, reserve = job.problem_on(lenient, notes)
-        problem, kept = reserve.applied(problem, cluster), sorted(matched)
+    job, step_ms = with_profiles(job), None
+    if resized := _rank_faults(saved.cluster, job):
+        faults += resized
+    else:
+        problem, kept = _todays_problem(job, notes), sorted(matched)
         faults += _optimizer_faults(saved, problem)
         problem = problem.model_copy(update={"entries": tuple(problem.entries[i] for i in kept)})
         faults += faults_of(problem, [result.placements[i] for i in kept]) if kept else []
         if not faults:
             step_ms = usage_of(result.placements, traits_of(problem), problem.cluster).step_ms
     planned_ms = usage_of(result.placements, traits_of(saved), saved.cluster).step_ms
-    return Verdict(cluster.name, labels, removed, changed, faults, planned_ms, step_ms, notes)
+    return Verdict(hardware_name(job), labels, removed, changed, faults, planned_ms, step_ms, notes)
+
+
+def _todays_problem(job: SavedJob, notes: list[str]) -> Problem:
+    cluster, was = job.cluster(notes), job.saved.cluster
+    # What the hardware lacks is a finding for the verifier, and no mistake in the job.
+    lenient = cluster.model_copy(update={"supported": (), "default_use": None})
+    problem = job.problem_on(lenient, notes)
+    if job.reserve is not None or compute_memory(cluster) != compute_memory(was):
+        return job.reserve_for(problem, notes).applied(problem, cluster)
+    # As in Plan.check(): the rest of the model needs no fewer bytes on a smaller device.
+    held = job.reserve_for(problem, []).applied(problem, was).cluster
+    kept = {name: getattr(held, name) for name in RESERVED}
+    return problem.model_copy(update={"cluster": cluster.model_copy(update=kept)})
 
 
 def _matched(
@@ -128,14 +142,17 @@ def _matched(
     return matched, added
 
 
-def _rank_faults(saved: Problem, world: int, local: int) -> list[str]:
-    was = saved.cluster
-    if (world, local) == (was.world_size, was.local_world_size):
-        return []
-    return [
-        f"The plan is for {counted(was.world_size, 'rank')} on {counted(was.hosts, 'host')}, "
-        f"and the job has {counted(world, 'rank')} on {counted(world // local, 'host')}."
-    ]
+def _rank_faults(was: Cluster, job: SavedJob) -> list[str]:
+    world = whole_number("world_size", job.world_size, MOST_RANKS)
+    local = min(world, whole_number("local_world_size", job.local_world_size, MOST_RANKS))
+    hosts = len(job.hardware) if isinstance(job.hardware, list) else was.hosts
+    if world != was.world_size:
+        return [f"The plan is for {counted(was.world_size, 'rank')}, and the job has {world}."]
+    if local != was.local_world_size:
+        return [f"The plan's hosts have {was.local_world_size} rank(s), and the job's {local}."]
+    if hosts != was.hosts:
+        return [f"The plan is for {counted(was.hosts, 'host')}, and the job has {hosts}."]
+    return []
 
 
 def _optimizer_faults(saved: Problem, problem: Problem) -> list[str]:
@@ -149,8 +166,3 @@ def _optimizer_faults(saved: Problem, problem: Problem) -> list[str]:
 def _in_words(change: Mapping[str, Any]) -> str:
     old, new = (list(v) if isinstance(v, tuple) else v for v in (change["old"], change["new"]))
     return f"{change['table']!r}: {change['field']} was {old!r}, and is {new!r}."
-
-
-def _some(items: Sequence[str]) -> list[str]:
-    rest = len(items) - _MOST_SHOWN
-    return [*items[:_MOST_SHOWN], *([f"... and {rest:,} more"] if rest > 0 else [])]

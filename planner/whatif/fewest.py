@@ -10,16 +10,17 @@ from constraints.use import use_of
 from constraints.vocabulary import OFFLOADED_KERNELS
 from hardware_profiles.profile import Profile
 from planner.arguments import Arguments, checked_options
+from planner.options import policy_of
 from planner.planned import Plan
 from planner.problem import MOST_RANKS
 from planner.report.wording import counted, format_ms
-from planner.whatif.job import hardware_name, job_of, with_profiles
+from planner.whatif.job import hardware_name, job_of, whole_number, with_batch_split, with_profiles
 from planner.whatif.points import Point, first_usable, show_point, solve_point
 from planner.whatif.saved import SavedJob
-from planner.whatif.sweep import whole_number
 
 # With this gap the search stops at its first plan and bound.
 _ANY_GAP = 0.99
+_ROUNDING = 1e-6
 
 
 def fewest_devices(
@@ -59,6 +60,7 @@ def fewest_devices(
         raise InputError("fewest_devices takes batch_size or global_batch_size. Keep one.")
     base = job_of(tables_or_job, {"hardware": hardware, **plan_arguments}, "fewest_devices")
     jobs = _by_count(with_profiles(base), max_world_size, global_batch_size)
+    policy_of(base.policy, base.slowdown, base.previous)
     usable = first_usable(jobs.values())
     narrowed = None if offload else _use_without_offloading(usable)
 
@@ -94,15 +96,9 @@ def _by_count(job: Arguments, most: int, global_batch_size: int | None) -> dict[
         )
     if job.local_world_size is not None:
         local = whole_number("local_world_size", job.local_world_size, MOST_RANKS)
-    samples = global_batch_size
-    if samples is not None:
-        samples = whole_number("global_batch_size", samples)
     return {
-        count: replace(
-            job,
-            world_size=count,
-            local_world_size=min(count, local),
-            batch_size=-(-samples // count) if samples else job.batch_size,
+        count: with_batch_split(
+            replace(job, world_size=count, local_world_size=min(count, local)), global_batch_size
         )
         for count in range(1, most + 1)
         if count < local or count % local == 0
@@ -120,19 +116,28 @@ def _use_without_offloading(job: Arguments) -> Any:
         if not kept or set(entry.rule.compute_kernels or ["fused"]) <= set(OFFLOADED_KERNELS):
             raise InputError(
                 f"The job's rules or use offload {entry.label!r}. "
-                "Allow that with offload=True, or --offload."
+                "Allow that with offload=True, or --offload. The rule {'*': '*:fused|dense'} "
+                "then keeps the other tables on the devices."
             )
     return use_of(kept, problem.use is None or problem.use.mix_types)
 
 
 def _attempt(job: Arguments, target: float) -> Point:
-    if target < math.inf:
-        # The first bound rules out most counts, in a small part of a search's time.
-        options = checked_options(job.options).model_copy(update={"gap": _ANY_GAP})
-        glimpse = solve_point(replace(job, options=options, policy=None))
-        if not glimpse.plan or glimpse.plan.lower_bound_ms > target:
-            return glimpse
-    return solve_point(job)
+    if target == math.inf:
+        return solve_point(job)
+    # The first bound rules out most counts, in a small part of a search's time.
+    fastest = replace(job, policy=None, previous=None)
+    hasty = checked_options(job.options).model_copy(update={"gap": _ANY_GAP})
+    point = solve_point(replace(fastest, options=hasty))
+    if not point.plan or point.plan.lower_bound_ms > target:
+        return point
+    point, policy = solve_point(fastest), policy_of(job.policy, job.slowdown, job.previous)
+    if policy.name == "fastest" or not point.plan or point.plan.step_ms > target:
+        return point
+    # A policy may spend only what the target leaves.
+    spare = target / point.plan.step_ms - 1 - _ROUNDING if point.plan.step_ms else 0.0
+    traded = solve_point(replace(job, slowdown=max(0.0, min(policy.slowdown, spare))))
+    return traded if traded.plan and traded.plan.step_ms <= target else point
 
 
 def _undecided(tried: dict[int, Point], target: float) -> str:
@@ -148,7 +153,7 @@ def _with_doubts(made: Plan, undecided: str, job: Arguments) -> Plan:
         return made
     doubt = (
         f"Fewer ranks may do: a world_size of {undecided} was not ruled out. "
-        "Raise effort or time_limit."
+        "Raise effort or time_limit, or lower gap."
     )
     return Plan(made._result.model_copy(update={"warnings": (*made.warnings, doubt)}), job.sharders)
 
@@ -169,6 +174,6 @@ def _failure(tried: dict[int, Point], target: float, name: str, narrowed: bool) 
     if undecided := _undecided(tried, target):
         return TimeLimitError(
             f"No plan was found that {goal}{how}, but a world_size of {undecided} was not ruled "
-            "out. Raise effort or time_limit."
+            "out. Raise effort or time_limit, or lower gap."
         )
     return InfeasibleError(lines, minimal=False)

@@ -3,16 +3,20 @@
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
-from typing import Any
+from numbers import Integral
+from typing import Any, TypeVar
 
 from constraints.errors import InputError, suggestion
-from planner.arguments import Arguments, checked_options
+from planner.arguments import Arguments, checked_options, result_of
 from planner.hardware import as_profiles
 from planner.io.job_flags import is_plan_file
 from planner.planned import Plan
+from planner.problem import MOST_RANKS
 from planner.whatif.saved import SavedJob
 
 _SETTINGS = [one.name for one in fields(Arguments) if one.name not in ("tables", "notes")]
+_MOST_SAMPLES = 2**31
+_Job = TypeVar("_Job", bound=Arguments)
 
 
 def job_of(given: Any, settings: Mapping[str, Any], caller: str) -> Arguments:
@@ -30,12 +34,27 @@ def job_of(given: Any, settings: Mapping[str, Any], caller: str) -> Arguments:
     else:
         tables = list(given) if isinstance(given, Iterator) else given
         job = Arguments(tables, **settings).with_files_read()
-    return replace(job, options=checked_options(job.options))
+    return replace(job, options=checked_options(job.options), previous=result_of(job.previous))
 
 
-def with_profiles(job: Arguments) -> Arguments:
+def with_profiles(job: _Job) -> _Job:
     """So that a file is read, and `auto` detected, only once."""
     return job if job.hardware is None else replace(job, hardware=as_profiles(job.hardware))
+
+
+def whole_number(what: str, value: Any, most: int = _MOST_SAMPLES) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not 0 < int(value) <= most:
+        raise InputError(f"{what} must be a whole number from 1 to {most}, not {value!r:.60}.")
+    return int(value)
+
+
+def with_batch_split(job: Arguments, global_batch_size: int | None) -> Arguments:
+    """Rounds up, so that no sample is left out."""
+    if global_batch_size is None:
+        return job
+    world = job.world_size or getattr(job.hardware, "world_size", None)
+    samples = whole_number("global_batch_size", global_batch_size)
+    return replace(job, batch_size=-(-samples // whole_number("world_size", world, MOST_RANKS)))
 
 
 def hardware_name(job: Arguments) -> str:

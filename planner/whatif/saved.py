@@ -8,6 +8,7 @@ from constraints.rule import NO_RULE
 from constraints.use import use_of
 from constraints.vocabulary import OFFLOADED_KERNELS
 from hardware_profiles.catalogue import load_profile, profile_names
+from hardware_profiles.units import format_size
 from planner.arguments import Arguments, Prepared, _optimizer
 from planner.assemble import Inventory, checked_cluster, problem_of
 from planner.diagnosis import Origins
@@ -16,7 +17,10 @@ from planner.problem import Cluster, Problem
 from planner.reserve import RESERVED_SHARE, Reserve, compute_memory, reserve_in, reserve_of
 from planner.result import Result
 
+RESERVED = ("reserved_device_memory", "reserved_host_memory")
 _LISTS = ("device_memory", "host_memory", "host_speeds")
+# People write sizes that are multiples of this.
+_ROUND_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -46,32 +50,40 @@ class SavedJob(Arguments):
 
     def prepared(self) -> Prepared:
         notes = list(self.notes)
-        problem, reserve = self.problem_on(self.cluster(notes), notes)
+        problem = self.problem_on(self.cluster(notes), notes)
+        reserve = self.reserve_for(problem, notes)
         return Prepared(reserve.applied(problem), Origins(reserve, None, None, None), notes)
 
     def cluster(self, notes: list[str]) -> Cluster:
         if self.hardware is not None:
             return read_hardware(self.hardware, self.world_size, self.local_world_size, notes)
         was = self.saved.cluster
-        world = self.world_size or was.world_size
+        world = was.world_size if self.world_size is None else self.world_size
         if world == was.world_size and self.local_world_size in (None, was.local_world_size):
             return was
-        if any(len(getattr(was, name)) > 1 for name in _LISTS):
-            raise InputError(
-                f"The plan's hosts ({was.name!r}) differ, so it cannot be resized. Give hardware."
+        # Only to check the counts, and to fill the hosts as plan() would.
+        like = load_profile("cpu").replace(devices_per_host=self.devices_per_host)
+        local = read_hardware(like, world, self.local_world_size, notes).local_world_size
+        fields = dict(was) | {name: (max(getattr(was, name)),) for name in RESERVED}
+        if self.local_world_size is None and local < world and was.name not in profile_names():
+            notes.append(
+                f"Assumed that a host holds no more than the plan's {was.local_world_size} "
+                "rank(s). Give hardware or local_world_size if that is not so."
             )
-        local = min(world, self.local_world_size or self.devices_per_host)
-        held = ("reserved_device_memory", "reserved_host_memory")
-        fields = dict(was) | {name: (max(getattr(was, name)),) for name in held}
         return checked_cluster(**fields | {"world_size": world, "local_world_size": local})
 
     @property
     def devices_per_host(self) -> int:
+        """Raises where the plan does not say what another host would be like."""
         was = self.saved.cluster
+        if any(len(getattr(was, name)) > 1 for name in _LISTS):
+            raise InputError(
+                f"The plan's hosts ({was.name!r}) differ, so it cannot be resized. Give hardware."
+            )
         built_in = load_profile(was.name).devices_per_host if was.name in profile_names() else 0
         return max(built_in, was.local_world_size)
 
-    def problem_on(self, cluster: Cluster, notes: list[str]) -> tuple[Problem, Reserve]:
+    def problem_on(self, cluster: Cluster, notes: list[str]) -> Problem:
         saved, optimizer = self.saved, _optimizer(self.optimizer)
         inventory = Inventory(
             list(self.tables),
@@ -85,7 +97,7 @@ class SavedJob(Arguments):
             # No model holds these tables to the optimizer that they were planned for.
             entries = [entry.model_copy(update={"optimizer": None}) for entry in inventory.entries]
             inventory = replace(inventory, entries=entries)
-        problem = problem_of(
+        return problem_of(
             inventory,
             cluster,
             saved.batch_size if self.batch_size is None else self.batch_size,
@@ -93,9 +105,11 @@ class SavedJob(Arguments):
             self._saved_rules() if self.constraints is None else self.constraints,
             self._saved_use(cluster) if self.use is None else self.use,
         )
+
+    def reserve_for(self, problem: Problem, notes: list[str]) -> Reserve:
         if self.reserve is None:
-            return problem, self._saved_reserve(problem)
-        return problem, reserve_of(problem, self.reserve, 0)
+            return self._saved_reserve(problem, notes)
+        return reserve_of(problem, self.reserve, 0)
 
     def _saved_rules(self) -> dict[str, Any]:
         # The first format kept only what the rules come to for each table.
@@ -112,16 +126,23 @@ class SavedJob(Arguments):
         pairs = [pair for pair in use.allowed() if pair in supported and pair[1] not in lacking]
         return use_of(pairs, use.mix_types) if pairs else use
 
-    def _saved_reserve(self, problem: Problem) -> Reserve:
-        """A plan keeps only bytes, from which this tells a share, the default and a size apart."""
+    def _saved_reserve(self, problem: Problem, notes: list[str]) -> Reserve:
+        """A plan keeps only bytes, from which this tells the default, a share and a size apart."""
         saved = self.saved
         name, _ = compute_memory(saved.cluster)
         size, held = (getattr(saved.cluster, one)[0] for one in (name, f"reserved_{name}"))
-        as_share = Reserve(share=round(held / max(size, 1), 2))
-        if as_share.applied(saved).cluster == saved.cluster:
-            return as_share
+        as_share, as_size = Reserve(round(held / max(size, 1), 2)), reserve_in(saved.cluster, 0.0)
         beyond = reserve_in(saved.cluster, RESERVED_SHARE).per_rank
         dense_bytes = beyond - reserve_of(saved, None, 0).per_rank
-        if dense_bytes >= 0:
-            return reserve_of(problem, None, dense_bytes)
-        return reserve_in(saved.cluster, 0.0)
+        if as_share.applied(saved).cluster == saved.cluster:
+            reserve, reading = as_share, f"{as_share.share:.0%} of memory"
+        elif dense_bytes == 0:
+            return reserve_of(problem, None, 0)
+        elif dense_bytes > 0 and saved.from_model and as_size.per_rank % _ROUND_BYTES:
+            reserve = reserve_of(problem, None, dense_bytes)
+            reading = f"the default with {format_size(dense_bytes)} for dense parameters"
+        else:
+            reserve, reading = as_size, f"{format_size(as_size.per_rank)} a rank"
+        if held and set(getattr(problem.cluster, name)) != set(getattr(saved.cluster, name)):
+            notes.append(f"Read the plan's reserve as {reading}. Give reserve if that is not so.")
+        return reserve

@@ -1,19 +1,19 @@
 """`sweep()`: a plan for each combination of some settings."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from itertools import product
-from numbers import Integral
+from itertools import islice, product
 from typing import Any
 
 from constraints.errors import InputError, suggestion
+from constraints.schema import lower_name
+from hardware_profiles.profile import Profile
 from planner.arguments import DEFAULT_BATCH_SIZE, Arguments
 from planner.hardware import as_profiles
 from planner.options import policy_of
 from planner.problem import MOST_RANKS
-from planner.whatif.job import hardware_name, job_of, with_profiles
+from planner.whatif.job import hardware_name, job_of, whole_number, with_batch_split, with_profiles
 from planner.whatif.points import first_usable, show_point, solve_point
 from planner.whatif.swept import AXES, Sweep
 
@@ -25,6 +25,7 @@ def sweep(
     hardware: Any = None,
     *,
     over: Mapping[str, Iterable[Any]],
+    global_batch_size: int | None = None,
     progress: bool = False,
     **plan_arguments: Any,
 ) -> Sweep:
@@ -34,6 +35,7 @@ def sweep(
         tables_or_job: What `plan()` takes as tables, or a `Plan` or its file.
         hardware: As in `plan()`, unless it is swept.
         over: Lists of values for any of `hardware`, `world_size`, `batch_size` and `policy`.
+        global_batch_size: Samples to split over the ranks, in place of a fixed `batch_size`.
         progress: Print a line for each point.
         plan_arguments: Other arguments of `plan()`, which all points share.
 
@@ -44,15 +46,22 @@ def sweep(
     for name in axes:
         if settings.get(name) is not None:
             raise InputError(f"sweep: {name} is both an argument and in over. Keep one.")
+    if global_batch_size is not None and (settings.get("batch_size") or "batch_size" in axes):
+        raise InputError("sweep takes batch_size or global_batch_size. Keep one.")
     base = job_of(tables_or_job, settings, "sweep")
     if "hardware" not in axes:
         base = with_profiles(base)
+    if "policy" in axes:
+        # "stable" needs a previous plan, and a previous plan needs "stable".
+        policy_of("stable" if "stable" in axes["policy"] else axes["policy"][0], 0, base.previous)
     jobs = [
-        replace(base, **dict(zip(axes, values, strict=True))) for values in product(*axes.values())
+        with_batch_split(_variant(base, dict(zip(axes, values, strict=True))), global_batch_size)
+        for values in product(*axes.values())
     ]
     first_usable(jobs)
-    names = _distinct_names(base, axes.get("hardware", [base.hardware]))
-    rows = [_settings_of(job, names[id(job.hardware)]) for job in jobs]
+    hardware = axes.get("hardware", [base.hardware])
+    names = _distinct([hardware_name(replace(base, hardware=one)) for one in hardware])
+    rows = [_settings_of(job, names[hardware.index(job.hardware)]) for job in jobs]
     points = []
     for number, (job, row) in enumerate(zip(jobs, rows, strict=True), start=1):
         points.append(solve_point(job))
@@ -70,38 +79,40 @@ def _axes_of(over: Any) -> dict[str, list[Any]]:
         if name not in AXES:
             raise InputError(f"sweep: cannot vary {name!r:.60}. {suggestion(str(name), AXES)}")
         listed = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
-        if not listed or hasattr(values, "model_fields_set") or not (items := list(values)):
+        # A Profile is iterable too, over its fields.
+        listed = listed and not isinstance(values, Profile)
+        axes[name] = list(islice(values, _MOST_POINTS + 1)) if listed else []
+        if not axes[name]:
             raise InputError(f"sweep: over[{name!r}] must be a list of one value or more.")
-        axes[name] = items
-    if (count := math.prod(map(len, axes.values()))) > _MOST_POINTS:
-        raise InputError(f"sweep: {count:,} points are too many. Keep to {_MOST_POINTS:,}.")
-    return {name: [_checked(name, value) for value in values] for name, values in axes.items()}
+    if math.prod(map(len, axes.values())) > _MOST_POINTS:
+        raise InputError(f"sweep: over gives too many points. Keep to {_MOST_POINTS:,}.")
+    return {name: _unique(_checked(name, one) for one in values) for name, values in axes.items()}
 
 
 def _checked(name: str, value: Any) -> Any:
     if name == "hardware":
         return as_profiles(value)
     if name == "policy":
-        return policy_of(value, None).name
-    return whole_number(f"sweep: each {name}", value, MOST_RANKS if name == "world_size" else None)
+        return "stable" if lower_name(value) == "stable" else policy_of(value, None).name
+    if name == "world_size":
+        return whole_number("sweep: each world_size", value, MOST_RANKS)
+    return whole_number("sweep: each batch_size", value)
 
 
-def whole_number(what: str, value: Any, most: int | None = None) -> int:
-    whole = isinstance(value, Integral) and not isinstance(value, bool)
-    if not whole or not 0 < int(value) <= (most or 2**31):
-        span = f"from 1 to {most or 2**31}"
-        raise InputError(f"{what} must be a whole number {span}, not {value!r:.60}.")
-    return int(value)
+def _unique(values: Iterable[Any]) -> list[Any]:
+    listed = list(values)
+    return [value for index, value in enumerate(listed) if listed.index(value) == index]
 
 
-def _distinct_names(base: Arguments, hardware: list[Any]) -> dict[int, str]:
-    """By identity. Variants from `Profile.replace` share a name, and must not share a line."""
-    names, seen = {}, Counter[str]()
-    for one in hardware:
-        name = hardware_name(replace(base, hardware=one))
-        seen[name] += 1
-        names[id(one)] = name if seen[name] == 1 else f"{name} #{seen[name]}"
-    return names
+def _variant(base: Arguments, values: dict[str, Any]) -> Arguments:
+    stays = values.get("policy", "stable") == "stable"
+    return replace(base, **values, previous=base.previous if stays else None)
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """Variants from `Profile.replace` share a name, and must not share a line of the plot."""
+    earlier = [names[:index].count(name) for index, name in enumerate(names)]
+    return [f"{name} #{n + 1}" if n else name for name, n in zip(names, earlier, strict=True)]
 
 
 def _settings_of(job: Arguments, hardware: str) -> dict[str, Any]:
@@ -109,5 +120,5 @@ def _settings_of(job: Arguments, hardware: str) -> dict[str, Any]:
         "hardware": hardware,
         "world_size": job.world_size or getattr(job.hardware, "world_size", None),
         "batch_size": job.batch_size or DEFAULT_BATCH_SIZE,
-        "policy": (job.policy or "fastest"),
+        "policy": policy_of(job.policy, job.slowdown, job.previous).name,
     }

@@ -14,7 +14,7 @@ from planner.report.html import as_html
 from planner.report.pools import pools_in_use, pools_of
 from planner.report.text import as_text
 from planner.report.view import Bullets, Listing, View
-from planner.report.wording import counted, format_ms
+from planner.report.wording import counted, first_few, format_ms
 from planner.whatif.points import Point
 
 AXES = ("hardware", "world_size", "batch_size", "policy")
@@ -94,14 +94,18 @@ class Sweep:
         warnings = {
             one.partition(": '")[0]: one for made in self.plans if made for one in made.warnings
         }
-        shared = [f"{name} {self._rows[0][name]}" for name in AXES if name not in self._axes]
+        others = [name for name in AXES if name not in self._axes]
+        fixed = {name: {str(row[name]) for row in self._rows} for name in others}
+        shared = [f"{name} {min(values)}" for name, values in fixed.items() if len(values) == 1]
         return View(
             f"A sweep of {counted(len(self._rows), 'point')}",
             [("All with", ", ".join(shared))] if shared else [],
             [
                 Listing("Estimates", [*self._axes, *_HEADER], aligns, cells),
-                Bullets("Without a plan", reasons),
-                Bullets("Warnings of some plans", list(warnings.values())[:10], alarming=True),
+                Bullets("Without a plan", first_few(reasons, 10)),
+                Bullets(
+                    "Warnings of some plans", first_few([*warnings.values()], 10), alarming=True
+                ),
             ],
         )
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, LogLocator
 
 from constraints.errors import InputError, suggestion
 from planner.report.plots import style
@@ -16,10 +16,10 @@ from planner.report.plots import style
 # Each with its title, its unit, and the size of that unit.
 _FIGURES = {
     "step_ms": ("Step time", "estimated ms", 1),
-    "samples_per_s": ("Throughput of the embeddings alone", "estimated samples a second", 1),
+    "samples_per_s": ("Throughput of the embeddings alone", "estimated samples/s", 1),
     "peak_device_bytes": ("The fullest device", "estimated GiB", 2**30),
     "peak_host_bytes": ("The fullest host", "estimated GiB", 2**30),
-    "peak_memory_share": ("The fullest memory", "estimated % of what the reserve leaves", 0.01),
+    "peak_memory_share": ("The fullest memory", "estimated % of usable", 0.01),
 }
 _AXIS_LABELS = {"world_size": "ranks", "batch_size": "samples per rank"}
 _SERIES_LABELS = {"world_size": "{} ranks", "batch_size": "batch {}"}
@@ -28,6 +28,7 @@ _COLOURS = (style.BLUE, style.VERMILION, style.GREEN, style.ORANGE, style.PURPLE
 _MARKERS = "os^Dv"
 # Beyond this ratio, one offloaded point would flatten the others.
 _WIDEST_LINEAR = 30
+_MOST_TICK_CHARACTERS = 64
 _STRIP_ROW, _WIDEST_STRIP = 0.05, 0.3
 
 
@@ -61,13 +62,12 @@ def plot_sweep(points: pd.DataFrame, axes: Sequence[str], y: str, x: str | None,
         row += int(one.step_ms.isna().any())
         for status, mark in _FAILURES.items():
             at = one.x[one.status == status]
-            height = np.full(len(at), strip * row / (failing + 1))
+            height = np.full(len(at), strip * (1 - row / (failing + 1)))
             place: dict[str, Any] = {"transform": drawn.get_xaxis_transform(), "gid": status}
             drawn.plot(at, height, marker=mark, ls="", color=colour, ms=8, mew=1.8, **place)
 
     _scale(drawn, points.y.dropna(), strip)
-    drawn.set_xticks(range(len(ticks)), [style.label_of(str(t)) for t in ticks], **style.LITERAL)
-    drawn.set_xlim(-0.4, len(ticks) - 0.6)
+    _label_ticks(drawn, [style.label_of(str(tick)) for tick in ticks], x in _AXIS_LABELS)
     drawn.set(xlabel=_AXIS_LABELS.get(x, x), ylabel=unit)
     drawn.set_title(title, loc="left")
     drawn.spines[["top", "right"]].set_visible(False)
@@ -75,23 +75,34 @@ def plot_sweep(points: pd.DataFrame, axes: Sequence[str], y: str, x: str | None,
     return drawn
 
 
+def _label_ticks(ax: Axes, labels: list[str], numeric: bool) -> None:
+    """Where they would collide, numbers are thinned out and names are slanted."""
+    crowding = -(-len(labels) * (max(map(len, labels)) + 2) // _MOST_TICK_CHARACTERS)
+    step = crowding if numeric else 1
+    slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if crowding > step else {}
+    ax.set_xticks(range(0, len(labels), step), labels[::step], **slant, **style.LITERAL)
+    ax.set_xlim(-0.4, len(labels) - 0.6)
+
+
 def _scale(ax: Axes, values: "pd.Series[float]", strip: float) -> None:
     low, top = (values.min(), values.max() or 1.0) if len(values) else (0.0, 1.0)
     below = strip / (1 - strip)
     if low > 0 and top / low > _WIDEST_LINEAR:
         low, top = low / 1.5, top * 1.5
+        bottom, middle = (low / (top / low) ** share for share in (below, below / 2))
         ax.set_yscale("log")
-        ax.set_ylim(low / (top / low) ** below, top)
+        ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if top / low < 1e3 else (1,)))
         ax.set_yticks([], minor=True)
     else:
         low, top = 0.0, top * 1.08
-        ax.set_ylim(-top * below, top)
-    ax.set_yticks([tick for tick in ax.get_yticks() if low <= tick <= top and len(values)])
-    ax.yaxis.set_major_formatter(EngFormatter(sep="") if top > 1e4 else "{x:g}")
+        bottom, middle = -top * below, -top * below / 2
+    ax.set_ylim(bottom, top)
+    ticks = [tick for tick in ax.get_yticks() if low <= tick <= top and len(values)]
+    written = EngFormatter(sep="") if top > 1e4 else "{:g}".format
+    labels = {tick: written(tick) for tick in ticks} | ({middle: "no plan"} if strip else {})
+    ax.set_yticks(list(labels), list(labels.values()))
     if strip:
-        ax.axhspan(ax.get_ylim()[0], low, color=style.GREY, alpha=0.15, linewidth=0)
-        beside = (-0.01, strip / 2, "no plan")
-        ax.text(*beside, transform=ax.transAxes, ha="right", va="center", fontsize="small")
+        ax.axhspan(bottom, low, color=style.GREY, alpha=0.15, linewidth=0)
 
 
 def _legend(ax: Axes, series: list[Line2D], points: pd.DataFrame) -> None:
