@@ -1,7 +1,7 @@
 """The `Plan` that users hold. It only delegates."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -17,11 +17,13 @@ from planner.report.proof import Proof, proof_of
 from planner.report.text import as_text
 from planner.result import Result
 from planner.traits import traits_of
-from planner.verify import faults_of
+from planner.verify import Fault, faults_of
+from planner.verify.imported import faults_in
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from planner.audit.comparison import Comparison
     from planner.explain.explanation import Explanation
     from planner.report.diff import Diff
 
@@ -73,6 +75,15 @@ class Plan:
     @property
     def warnings(self) -> list[str]:
         return list(self._result.warnings)
+
+    @cached_property
+    def _faults(self) -> list[Fault]:
+        return faults_in(self._result, self._usage)
+
+    @property
+    def faults(self) -> list[str]:
+        """Why an imported plan must not run, the gravest first. Empty for shardplan's own."""
+        return [fault.text for fault in self._faults]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -164,6 +175,59 @@ class Plan:
             warnings = tuple(dict.fromkeys((*result.warnings, *fresh)))
             result = result.model_copy(update={"warnings": warnings})
         return cls(result)
+
+    @classmethod
+    def from_torchrec(
+        cls,
+        sharding_plan: Any,
+        model: Any,
+        hardware: Any,
+        *,
+        batch_size: int,
+        world_size: int | None = None,
+        local_world_size: int | None = None,
+        optimizer: Any = None,
+        constraints: Mapping[str, Any] | None = None,
+        use: Any = None,
+        sharders: Sequence[Any] | None = None,
+        reserve: float | str | None = None,
+    ) -> "Plan":
+        """Prices a torchrec `ShardingPlan` and lists its `faults`. The rest is as in `plan()`."""
+        from planner.arguments import Arguments
+        from planner.audit.imported import audited
+
+        job = Arguments(
+            model,
+            hardware,
+            batch_size=batch_size,
+            world_size=world_size,
+            local_world_size=local_world_size,
+            optimizer=optimizer,
+            constraints=constraints,
+            use=use,
+            sharders=sharders,
+            reserve=reserve,
+        )
+        return cls(audited(sharding_plan, job), sharders)
+
+    def compare_with_torchrec(
+        self,
+        model: Any = None,
+        *,
+        sharders: Sequence[Any] | None = None,
+        timeout_seconds: float | None = None,
+        proposer: Any = None,
+    ) -> "Comparison":
+        """Gives the same job to torchrec's planner, and sets its plan beside this one.
+
+        Without `model`, the tables are built on the meta device. The last two go to torchrec.
+        """
+        from planner.audit.comparison import Comparison
+        from planner.audit.contest import contest_of
+
+        sharders = sharders or self._sharders
+        contest = contest_of(self._result, model, sharders, timeout_seconds, proposer)
+        return Comparison(contest, partial(Plan, sharders=sharders))
 
     def check(self, hardware: Any) -> None:
         """Raises `InputError` unless the plan, with the same reserve, is valid on `hardware`."""

@@ -45,7 +45,7 @@ def shard_memory(shards: ShardBatch) -> Memory:
     element_states = shards.number(lambda table: table.element_states)
     one_state = elements * _STATE_BYTES
     row_state = shards.number(lambda table: table.row_states) * shards.rows * _STATE_BYTES
-    gradient = weights * shards.replicated
+    gradient = weights * shards.dense
     optimizer = element_states * one_state + row_state + gradient
     cache_column, cache_index = _cache(shards)
     cache = cache_column * shards.width + cache_index

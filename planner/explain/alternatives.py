@@ -12,6 +12,8 @@ from planner.explain.neighbours import width_of
 from planner.explain.swap import Rest, Swap
 from planner.result import Result
 from planner.traits import traits_of
+from planner.verify import Fault
+from planner.verify.imported import faults_in
 
 
 class Alternative(NamedTuple):
@@ -42,6 +44,8 @@ class Survey(NamedTuple):
     planned: Swap
     # The allowed ones first, each part from the fastest.
     others: list[Alternative]
+    # Of the whole plan.
+    faults: list[Fault]
 
 
 def survey_of(result: Result, usage: Usage, index: int) -> Survey:
@@ -59,7 +63,7 @@ def survey_of(result: Result, usage: Usage, index: int) -> Survey:
             others.append(Alternative(*pair, None, None, against))
         (candidates,) = priced([unruled(request)], [options], problem.cluster)
         for option, candidate in zip(options, candidates, strict=True):
-            if (*pair, option.width) != chosen[:3]:
+            if placement.blocks or (*pair, option.width) != chosen[:3]:
                 exclusion = against or exclusions.of_option(option, candidate)
                 swap = rest.with_candidate(candidate)
                 others.append(Alternative(*pair, option.width, swap, exclusion))
@@ -67,7 +71,8 @@ def survey_of(result: Result, usage: Usage, index: int) -> Survey:
     values = rule.model_dump(mode="json", exclude_none=True)
     origins = {name: (one.key, one.place or None) for name, one in exclusions.sources.items()}
     settings = [Setting(name, values[name], *origins.get(name, ())) for name in fields_set(rule)]
-    return Survey(result, index, settings, chosen, planned, sorted(others, key=_order))
+    others.sort(key=_order)
+    return Survey(result, index, settings, chosen, planned, others, faults_in(result, usage))
 
 
 def _order(one: Alternative) -> tuple[bool, bool, float]:

@@ -68,6 +68,7 @@ class Explanation:
             "table": self._entry.table.name,
             "chosen": {**records[0], "ranks": list(self._survey.planned.ranks)},
             "rules": [setting._asdict() for setting in self._survey.settings],
+            "faults": [fault.text for fault in self._survey.faults],
             "reasons": reasons_of(self._survey),
             "alternatives": records,
             "forced": self._force and self._forced_record(self._force),

@@ -9,6 +9,8 @@ from planner.explain.alternatives import Alternative, Survey
 from planner.explain.swap import Swap
 from planner.report.proof import ROUNDING
 from planner.report.wording import counted, format_ms
+from planner.result import Placement
+from planner.verify import faults_of
 
 # Headroom is worth a word where the fullest memory is this full, and would shrink to this share.
 _WORTH_SPREADING, _SPREAD = 0.1, 0.75
@@ -27,7 +29,28 @@ def named(one: Alternative, survey: Survey) -> str:
 def reasons_of(survey: Survey) -> list[str]:
     swappable = [_Priced(o, o.swap) for o in survey.others if o.swap and not o.swap.obstacle]
     allowed = [one for one in swappable if one.alternative.exclusion is None]
+    if cure := next(_cure(survey, allowed), None):
+        return [cure]
     return [*_speed(survey, allowed), *_headroom(survey, allowed), *_forgone(survey, swappable)]
+
+
+def _cure(survey: Survey, allowed: list[_Priced]) -> Iterator[str]:
+    """Only the fastest alternative is tried, since each try verifies the whole plan."""
+    result, index = survey.result, survey.table
+    if not survey.faults or not allowed:
+        return
+    best, placements = allowed[0], list(result.placements)
+    placements[index] = Placement(
+        module=placements[index].module,
+        table=placements[index].table,
+        sharding_type=best.alternative.sharding_type,
+        compute_kernel=best.alternative.kernel,
+        ranks=best.swap.ranks,
+    )
+    left = len(faults_of(result.problem, placements))
+    if left < len(survey.faults):
+        rest = f"{left:,} of its {len(survey.faults):,} faults" if left else "no faults"
+        yield f"{_outcome(survey, best)}, and leave the plan with {rest}."
 
 
 def _speed(survey: Survey, allowed: list[_Priced]) -> Iterator[str]:

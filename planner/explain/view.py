@@ -10,6 +10,7 @@ from planner.explain.alternatives import Alternative, Survey
 from planner.explain.exclusions import Exclusion
 from planner.explain.reasons import named, reasons_of
 from planner.explain.swap import Swap
+from planner.report.faults import audit_in_words, faults_part
 from planner.report.view import Bullets, Listing, View
 from planner.report.wording import counted, format_ms, ranges
 
@@ -26,10 +27,12 @@ def explanation_view(survey: Survey, forced: Sequence[str]) -> View:
             f"{named(survey.chosen, survey)}, {counted(len(planned.ranks), 'shard')} on "
             + where(planned.ranks),
         ),
+        *([("Imported plan", audit_in_words(survey.faults))] if survey.result.imported else []),
         ("Rules", _rules(survey)),
         ("Estimated step", f"{format_ms(planned.step_ms)} ms on the slowest rank"),
     ]
     parts: list[Bullets | Listing] = [
+        faults_part(survey.faults, "Faults of the plan"),
         Bullets("Forced, with the whole job planned again", forced),
         Bullets("Why", reasons_of(survey)),
         _listing(survey),

@@ -13,7 +13,8 @@ from constraints.text_file import read_text
 from planner.options import SolveOptions
 from planner.problem import Problem
 from planner.result import Placement, PolicyOutcome, Result
-from planner.verify import faults_of
+from planner.verify import classed_faults
+from planner.verify.imported import faults_in
 
 FORMAT_VERSION: Final = 2
 _MOST_MIB = 512
@@ -33,6 +34,8 @@ class PlanFile(Frozen):
     problem: Problem
     options: SolveOptions
     policy: PolicyOutcome | None = None
+    imported: bool = Field(default=False, description="Another planner made it. It may be faulty.")
+    faults: tuple[str, ...] = Field(default=(), description="They are found again on loading.")
     checksum: str = Field(description="Of the rest of the file. It tells when the file was edited.")
 
 
@@ -53,6 +56,7 @@ def dumps(result: Result, step_ms: float) -> str:
         "format_version": FORMAT_VERSION,
         "step_ms": step_ms,
         "lower_bound_ms": result.lower_bound_ms,
+        **(_audit(result) if result.imported else {}),
         "warnings": list(result.warnings),
         "placements": [_plain(placement) for placement in result.placements],
         "problem": _plain(result.problem),
@@ -60,6 +64,10 @@ def dumps(result: Result, step_ms: float) -> str:
         **({"policy": _plain(result.policy)} if result.policy else {}),
     }
     return _laid_out({**document, "checksum": _digest(document)}, "") + "\n"
+
+
+def _audit(result: Result) -> dict[str, Any]:
+    return {"imported": True, "faults": [fault.text for fault in faults_in(result)]}
 
 
 def load(text_or_path: str | bytes | os.PathLike[str]) -> Result:
@@ -75,7 +83,8 @@ def load(text_or_path: str | bytes | os.PathLike[str]) -> Result:
         raise InputError(f"{source} has no format_version, so it is not from Plan.to_json().")
     try:
         file = PlanFile.model_validate(document)
-        faults = faults_of(file.problem, file.placements)
+        found = classed_faults(file.problem, file.placements)
+        faults = [text for kind, text in found if kind == "layout" or not file.imported]
     except ValidationError as error:
         faults = describe(error, PlanFile)
     except InputError as error:
@@ -90,7 +99,8 @@ def load(text_or_path: str | bytes | os.PathLike[str]) -> Result:
         options=file.options,
         policy=file.policy,
         placements=file.placements,
-        lower_bound_ms=file.lower_bound_ms if intact else 0.0,
+        lower_bound_ms=file.lower_bound_ms if intact and not file.imported else 0.0,
+        imported=file.imported,
         warnings=file.warnings if intact else (*file.warnings, _EDITED),
     )
 

@@ -7,11 +7,14 @@ import pandas as pd
 from planner.cost.usage import Usage
 from planner.report.changes import changes_of
 from planner.report.diff_view import diff_view
+from planner.report.faults import audit_in_words
 from planner.report.frames import records_of, tables_frame
 from planner.report.html import as_html
 from planner.report.text import as_text
 from planner.report.view import View
 from planner.result import Result
+from planner.verify import Fault
+from planner.verify.imported import faults_in
 
 _COMPARED = (
     "num_embeddings",
@@ -83,6 +86,7 @@ class Diff:
             "host_change_bytes": self.host_change_bytes,
             "old": dict(self._before),
             "new": dict(self._after),
+            **{f"{side}_faults": [text for _, text in found] for side, found in self._faults()},
             "tables": records_of(self.tables),
         }
 
@@ -94,7 +98,12 @@ class Diff:
 
     def _view(self) -> View:
         results = self._old.result, self._new.result
-        return diff_view(*results, self._changes, self._before, self._after)
+        view = diff_view(*results, self._changes, self._before, self._after)
+        faulty = [(f"The {side} plan", audit_in_words(f)) for side, f in self._faults() if f]
+        return view._replace(facts=[*faulty, *view.facts])
+
+    def _faults(self) -> list[tuple[str, list[Fault]]]:
+        return [("old", faults_in(*self._old)), ("new", faults_in(*self._new))]
 
 
 def _figures(usage: Usage) -> dict[str, float]:

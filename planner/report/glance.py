@@ -7,12 +7,15 @@ import numpy as np
 
 from hardware_profiles.units import format_size
 from planner.cost.usage import Usage
+from planner.report.faults import audit_in_words, faults_part
 from planner.report.limits import limits_of
 from planner.report.pools import Pools, pools_in_use
 from planner.report.proof import ROUNDING, proof_of
 from planner.report.view import Bullets, Listing, Meter, View
 from planner.report.wording import choice_of, counted, format_ms, ranges
 from planner.result import PolicyOutcome, Result
+from planner.verify import Fault
+from planner.verify.imported import faults_in
 
 _MOST_TABLES, _MOST_POOLS, _MOST_WARNINGS = 30, 16, 10
 _RANKS_WIDTH = 15
@@ -20,12 +23,14 @@ _QUANTILES = {"fullest": 1, "upper quartile": 0.75, "median": 0.5, "lower quarti
 
 
 def glance_of(result: Result, usage: Usage) -> View:
+    faults = faults_in(result, usage)
     parts = [
+        faults_part(faults),
         *findings(result, usage, _MOST_WARNINGS),
         *map(memory_listing, pools_in_use(result, usage)),
         tables_listing(result, usage, _MOST_TABLES, _RANKS_WIDTH),
     ]
-    return View(title_of(result), facts_of(result, usage), parts)
+    return View(title_of(result), facts_of(result, usage, faults), parts)
 
 
 def title_of(result: Result) -> str:
@@ -37,12 +42,13 @@ def title_of(result: Result) -> str:
     )
 
 
-def facts_of(result: Result, usage: Usage) -> list[tuple[str, str]]:
+def facts_of(result: Result, usage: Usage, faults: list[Fault]) -> list[tuple[str, str]]:
     proof = proof_of(result, usage)
     kinds = Counter(placement.sharding_type for placement in result.placements)
     step = f"{format_ms(proof.step_ms)} ms on the slowest rank, {proof.in_words()}"
     fixed = f"{format_ms(usage.fixed_ms)} ms of that, on every rank, for the sharding types in use"
     return [
+        *([("Imported", audit_in_words(faults))] if result.imported else []),
         ("Estimated step", step),
         *([("Policy", _trade(result.policy, proof.step_ms))] if result.policy else []),
         *([("Fixed cost", fixed)] if usage.fixed_ms else []),

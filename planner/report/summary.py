@@ -10,6 +10,7 @@ from planner.report.limits import limits_of, slowest_rank
 from planner.report.pools import pools_of
 from planner.report.proof import proof_of
 from planner.result import Result
+from planner.verify.imported import faults_in
 
 
 def summary_of(result: Result, usage: Usage) -> dict[str, Any]:
@@ -27,6 +28,8 @@ def summary_of(result: Result, usage: Usage) -> dict[str, Any]:
         "fits": all((one.used <= one.usable).all() for one in pools),
         "sharding_types": dict(Counter(one.sharding_type for one in result.placements)),
         "limits": limits_of(result, usage),
+        "imported": result.imported,
+        "faults": [fault.text for fault in faults_in(result, usage)],
         "warnings": list(result.warnings),
         "tables": records_of(tables_frame(result, usage)),
         "ranks": records_of(ranks_frame(result, usage)),

@@ -12,11 +12,21 @@ from planner.problem import Entry
 from planner.result import Result
 from planner.runtime.model import read_model
 from planner.verify import faults_of
+from planner.verify.imported import refuse_faulty
 
 _MUST_MATCH = ("num_embeddings", "embedding_dim", "dtype", "pooling", "sequence")
 
 
 def bind(result: Result, model: nn.Module, sharders: Sequence[Any], device: Device) -> Result:
+    refuse_faulty(result)
+    bound = matched(result, model, sharders)
+    if faults := faults_of(bound.problem, bound.placements, device):
+        heading = f"The plan cannot run this model on {device}. Plan from the model, for {device}:"
+        raise InputError(bulleted(heading, faults))
+    return bound
+
+
+def matched(result: Result, model: nn.Module, sharders: Sequence[Any]) -> Result:
     """The same plan with the model's module paths, table order, features and optimizers."""
     problem = result.problem
     actual = read_model(model, sharders, problem.cluster.device)
@@ -69,9 +79,6 @@ def bind(result: Result, model: nn.Module, sharders: Sequence[Any], device: Devi
             "from_model": True,
         }
     )
-    if faults := faults_of(problem, placements, device):
-        heading = f"The plan cannot run this model on {device}. Plan from the model, for {device}:"
-        raise InputError(bulleted(heading, faults))
     return result.model_copy(update={"problem": problem, "placements": placements})
 
 

@@ -11,8 +11,9 @@ from planner.problem import Cluster, Entry
 from planner.result import Placement, Result
 from planner.runtime.sharding_plan import build
 from planner.traits import feature_names
+from planner.verify.imported import refuse_faulty
 
-_CARRIED = (
+CARRIED = (
     "cache_params",
     "enforce_hbm",
     "stochastic_rounding",
@@ -23,13 +24,14 @@ _CARRIED = (
 
 def export(result: Result, details: bool) -> dict[str, Any]:
     """With `details`, also every other field that the plan rests on and the hardware allows."""
+    refuse_faulty(result)
     problem, cluster = result.problem, result.problem.cluster
     shardings = build(result, "cpu").plan
     found: dict[str, Any] = {}
     incomplete = []
     for entry, placement in zip(problem.entries, result.placements, strict=True):
         sharding = shardings[placement.module][placement.table]
-        needed = {name: getattr(sharding, name) for name in _CARRIED}
+        needed = {name: getattr(sharding, name) for name in CARRIED}
         if placement.sharding_type in COLUMN_SPLIT_TYPES:
             needed["min_partition"] = _width(entry, placement, cluster)
         needed = _allowed(needed, cluster)
@@ -38,7 +40,7 @@ def export(result: Result, details: bool) -> dict[str, Any]:
         constraints = ParameterConstraints(
             sharding_types=[placement.sharding_type],
             compute_kernels=[placement.compute_kernel],
-            **({**_allowed(_traffic(entry), cluster), **needed} if details else {}),
+            **({**_allowed(traffic_of(entry), cluster), **needed} if details else {}),
         )
         if vars(found.setdefault(placement.table, constraints)) != vars(constraints):
             raise InputError(
@@ -59,7 +61,7 @@ def _width(entry: Entry, placement: Placement, cluster: Cluster) -> int:
     return entry.table.embedding_dim // blocks
 
 
-def _traffic(entry: Entry) -> dict[str, Any]:
+def traffic_of(entry: Entry) -> dict[str, Any]:
     """torchrec wants one value for each feature."""
     rule = entry.rule
     lists = {

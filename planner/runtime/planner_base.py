@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torchrec.distributed.planner import ParameterConstraints
 from torchrec.distributed.planner.storage_reservations import HeuristicalStorageReservation
-from torchrec.distributed.planner.types import PlannerError, PlannerErrorType
+from torchrec.distributed.planner.types import PlannerError, PlannerErrorType, Proposer
 from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ShardingPlan, ShardingPlanner
 
@@ -18,7 +18,7 @@ from planner.reserve import RESERVED_SHARE
 from planner.runtime.discovery import find_collections
 from planner.runtime.model import dense_bytes
 
-__all__ = ["ShardingPlan", "ShardingPlanner", "get_default_sharders"]
+__all__ = ["Proposer", "ShardingPlan", "ShardingPlanner", "get_default_sharders"]
 
 
 class _AlsoPlannerError(PlannerError):

@@ -18,10 +18,12 @@ from planner.runtime.devices import device_type
 from planner.runtime.sharders import sharders_for
 from planner.traits import Traits, traits_of
 from planner.verify import faults_of
+from planner.verify.imported import refuse_faulty
 
 
 def export(result: Result, model: nn.Module | None, sharders: Any, device: Any) -> Any:
     """`Plan.to_torchrec`: checks what can be checked, then builds the plan."""
+    refuse_faulty(result)
     problem = result.problem
     kind = device_type(device, problem.cluster.device, None, torch.cuda.is_available())
     if model is not None:
@@ -44,17 +46,12 @@ def build(result: Result, device: Device) -> Any:
         problem.entries, traits_of(problem), result.placements, strict=True
     ):
         module = modules.setdefault(placement.module, torchrec_types.EmbeddingModuleShardingPlan())
-        rule = entry.rule
         module[placement.table] = torchrec_types.ParameterSharding(
             sharding_type=placement.sharding_type,
             compute_kernel=placement.compute_kernel,
             ranks=list(placement.ranks),
             sharding_spec=_spec(placement, table, problem.cluster, device),
-            cache_params=_cache_params(entry, table, placement),
-            enforce_hbm=rule.enforce_hbm,
-            stochastic_rounding=rule.stochastic_rounding,
-            bounds_check_mode=_member(torchrec_types.BoundsCheckMode, rule.bounds_check_mode),
-            output_dtype=_member(DataType, rule.output_dtype),
+            **kernel_settings(entry, _load_factor(table, placement)),
         )
     return torchrec_types.ShardingPlan(modules)
 
@@ -92,16 +89,31 @@ def _spec(placement: Placement, table: Traits, cluster: Cluster, device: Device)
     return torchrec_types.EnumerableShardingSpec(shards)
 
 
-def _cache_params(entry: Entry, table: Traits, placement: Placement) -> Any:
-    cached = placement.compute_kernel == "fused_uvm_caching"
-    if entry.rule.cache_params is None and not cached:
+def _load_factor(table: Traits, placement: Placement) -> float | None:
+    """Always stated for a cached table, which would otherwise take on its neighbours' factor."""
+    return table.load_factor if placement.compute_kernel == "fused_uvm_caching" else None
+
+
+def kernel_settings(entry: Entry, load_factor: float | None = None) -> dict[str, Any]:
+    """The fields that `ParameterSharding` and `ParameterConstraints` share."""
+    rule = entry.rule
+    return {
+        "cache_params": _cache_params(entry, load_factor),
+        "enforce_hbm": rule.enforce_hbm,
+        "stochastic_rounding": rule.stochastic_rounding,
+        "bounds_check_mode": _member(torchrec_types.BoundsCheckMode, rule.bounds_check_mode),
+        "output_dtype": _member(DataType, rule.output_dtype),
+    }
+
+
+def _cache_params(entry: Entry, load_factor: float | None) -> Any:
+    if entry.rule.cache_params is None and load_factor is None:
         return None
     cache = entry.rule.cache_params or CacheSettings()
     passes = cache.multipass_prefetch_config
     return torchrec_types.CacheParams(
         algorithm=_member(torchrec_types.CacheAlgorithm, cache.algorithm),
-        # Always stated for a cached table, which would otherwise take on its neighbours' factor.
-        load_factor=table.load_factor if cached else cache.load_factor,
+        load_factor=load_factor or cache.load_factor,
         reserved_memory=cache.reserved_memory,
         precision=_member(DataType, cache.precision),
         prefetch_pipeline=cache.prefetch_pipeline,

@@ -1,4 +1,4 @@
-"""Reads the cluster from a torchrec `Topology` or from the running job."""
+"""Between a cluster and a torchrec `Topology`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torchrec.distributed.comm import get_local_size, get_topology_domain_multiple
 from torchrec.distributed.planner import Topology
-from torchrec.distributed.planner.types import BasicCommsBandwidths
+from torchrec.distributed.planner.types import BasicCommsBandwidths, CustomTopologyData
 
 from constraints.errors import InputError
 from planner.assemble import checked_cluster
@@ -56,6 +56,35 @@ def read_topology(topology: Any, reserved: Any = None) -> Cluster:
         backward_multiplier=topology.bwd_compute_multiplier,
         weighted_backward_multiplier=topology.weighted_feature_bwd_compute_multiplier,
         torchrec_margin=True,
+    )
+
+
+def usable_topology(cluster: Cluster) -> Topology:
+    """With the reserve taken off, and with the slowest host's speeds."""
+    world, local = cluster.world_size, cluster.local_world_size
+    memory = {
+        "hbm_cap": cluster.usable_device_bytes(),
+        "ddr_cap": [size // local for size in cluster.usable_host_bytes() for _ in range(local)],
+    }
+    uneven = any(len(set(sizes)) > 1 for sizes in memory.values())
+    speeds = {
+        name: min(getattr(host, name) for host in cluster.host_speeds) / _MS_PER_SECOND
+        for name in Speeds.model_fields
+    }
+    on_cpu = cluster.device == "cpu"
+    return Topology(
+        world,
+        "cpu" if on_cpu else "cuda",
+        local_world_size=local,
+        hbm_cap=memory["hbm_cap"][0],
+        ddr_cap=memory["ddr_cap"][0],
+        custom_topology_data=CustomTopologyData(memory, world) if uneven else None,
+        hbm_to_ddr_mem_bw=speeds["host_link"],
+        intra_host_bw=speeds["intra_host"],
+        inter_host_bw=speeds["inter_host"],
+        bwd_compute_multiplier=cluster.backward_multiplier,
+        weighted_feature_bwd_compute_multiplier=cluster.weighted_backward_multiplier,
+        **{"ddr_mem_bw" if on_cpu else "hbm_mem_bw": speeds["memory"]},
     )
 
 

@@ -28,8 +28,9 @@ def rule_checks(problem: Problem, placed: Placed, named_by_use: bool) -> dict[st
         "its rule does not allow this kernel": kernel not in (rule.compute_kernels or [kernel]),
         "its shards are narrower than its min_partition": min(placed.widths) < narrowest,
         "the sharder does not offer this choice": not offered or unasked,
-        "data_parallel and the dense kernel go only with each other": (kernel == "dense")
-        != (kind == "data_parallel"),
+        "in shardplan, data_parallel and the dense kernel go only with each other": (
+            (kernel == "dense") != (kind == "data_parallel")
+        ),
         "this type must stay on one host": kind == "table_column_wise" and len(hosts) > 1,
         "a CPU has no memory to offload from": problem.cluster.device == "cpu"
         and kernel in words.OFFLOADED_KERNELS,

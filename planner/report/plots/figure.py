@@ -10,9 +10,10 @@ from constraints.errors import InputError, suggestion
 from planner.cost.usage import Usage
 from planner.report.plots.map import MOST_ROWS, plot_map
 from planner.report.plots.memory import plot_memory
-from planner.report.plots.style import FIGURE_WIDTH
+from planner.report.plots.style import FIGURE_WIDTH, VERMILION
 from planner.report.plots.time import plot_time
 from planner.result import Result
+from planner.verify.imported import faults_in
 
 PLOTS: dict[str, Callable[[Result, Usage, Axes], Axes]] = {
     "memory": plot_memory,
@@ -32,8 +33,11 @@ def draw(result: Result, usage: Usage, kind: str | None, ax: Any) -> Any:
             "plot: ax must be one matplotlib Axes for one plot, as in plot('memory', ax=ax), "
             f"or {len(PLOTS)} of them for all plots."
         )
+    faulty = bool(faults_in(result, usage))
     for name, one in zip(kinds, axes, strict=True):
         PLOTS[name](result, usage, one)
+        if faulty:
+            one.set_title("FAULTY PLAN", loc="right", color=VERMILION, fontweight="bold")
     return axes[0] if kind else axes
 
 

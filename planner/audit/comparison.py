@@ -1,0 +1,124 @@
+"""What `Plan.compare_with_torchrec` returns."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from hardware_profiles.units import format_size
+from planner.audit.contest import Contest
+from planner.report.faults import audit_in_words, faults_part
+from planner.report.glance import title_of
+from planner.report.html import as_html
+from planner.report.pools import pools_in_use
+from planner.report.proof import ROUNDING
+from planner.report.text import as_text
+from planner.report.view import Bullets, Listing, View
+from planner.report.wording import counted, format_ms
+from planner.result import Result
+
+if TYPE_CHECKING:
+    from planner.planned import Plan
+    from planner.report.diff import Diff
+
+_FAILURE_LENGTH = 600
+_ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "step_ms": ("estimated step", lambda ms: f"{format_ms(ms)} ms"),
+    "fullest_share": ("estimated fullest memory, of usable", lambda share: f"{share:.1%}"),
+    "device_bytes": ("estimated memory of all devices", format_size),
+    "host_bytes": ("estimated memory of all hosts", format_size),
+    "num_shards": ("shards", "{:,}".format),
+    "faults": ("faults", lambda faults: f"{len(faults):,}"),
+    "planning_seconds": ("measured planning time", "{:,.3f} s".format),
+}
+
+
+class Comparison:
+    """Two plans for one job, both priced by shardplan's cost model.
+
+    ours, theirs: The plans. `theirs` is None where torchrec found none, and `failure` says why.
+    our_seconds, their_seconds: How long each planner took, measured in this call.
+    notes: What torchrec's planner could not be told.
+    """
+
+    def __init__(self, contest: Contest, as_plan: Callable[[Result], "Plan"]) -> None:
+        self.ours = as_plan(contest.ours)
+        self.theirs = None if contest.theirs is None else as_plan(contest.theirs)
+        self.our_seconds, self.their_seconds = contest.our_seconds, contest.their_seconds
+        self.failure, self.notes = contest.failure, contest.notes
+
+    @property
+    def diff(self) -> "Diff | None":
+        """From torchrec's plan to ours."""
+        return None if self.theirs is None else self.theirs.diff(self.ours)
+
+    def to_dict(self) -> dict[str, Any]:
+        """All of it, ready for JSON."""
+        diff = self.diff
+        return {
+            "ours": _figures(self.ours, self.our_seconds),
+            "theirs": _figures(self.theirs, self.their_seconds),
+            "failure": self.failure,
+            "notes": list(self.notes),
+            "diff": None if diff is None else diff.to_dict(),
+        }
+
+    def __repr__(self) -> str:
+        return as_text(self._view())
+
+    def _repr_html_(self) -> str:
+        return as_html(self._view())
+
+    def _view(self) -> View:
+        sides = [_figures(self.ours, self.our_seconds), _figures(self.theirs, self.their_seconds)]
+        rows = [
+            [label, *("-" if side[name] is None else write(side[name]) for side in sides)]
+            for name, (label, write) in _ROWS.items()
+        ]
+        types = [side["sharding_types"] or {} for side in sides]
+        rows += [
+            [f"{kind} tables", *(f"{one.get(kind, 0):,}" if one else "-" for one in types)]
+            for kind in types[0] | types[1]
+        ]
+        failure = self.failure or ""
+        if len(failure) > _FAILURE_LENGTH:
+            failure = f"{failure[:_FAILURE_LENGTH]} ... (see .failure)"
+        parts: list[Bullets | Listing] = [
+            Listing("Side by side", ("", "shardplan", "torchrec"), "<>>", rows),
+            faults_part(self.theirs._faults if self.theirs else [], "Faults of torchrec's plan"),
+            Bullets("torchrec's error", [failure] if failure else [], alarming=True),
+            Bullets("Where the jobs differ", self.notes),
+        ]
+        return View(f"{title_of(self.ours._result)}, beside torchrec's", self._facts(), parts)
+
+    def _facts(self) -> list[tuple[str, str]]:
+        facts = [("shardplan's", self.ours._proof.in_words())]
+        if self.theirs is None or (diff := self.diff) is None:
+            return [*facts, ("torchrec's", "no plan was found")]
+        ours, theirs = self.ours.step_ms, self.theirs.step_ms
+        speed = "the same"
+        if abs(ours - theirs) > ROUNDING * theirs > 0:
+            speed = f"{abs(ours / theirs - 1):.1%} {'shorter' if ours < theirs else 'longer'}"
+        caveat = ", but torchrec's plan must not run" if self.theirs.faults else ""
+        moves = f"{counted(len(diff.tables), 'table')}, {format_size(diff.moved_bytes)} of weights"
+        return [
+            *facts,
+            ("torchrec's", audit_in_words(self.theirs._faults)),
+            ("Estimated step", f"{speed} with shardplan{caveat}"),
+            ("Switching changes", f"{moves}: see .diff"),
+        ]
+
+
+def _figures(plan: "Plan | None", seconds: float | None) -> dict[str, Any]:
+    if plan is None:
+        return dict.fromkeys((*_ROWS, "sharding_types")) | {"planning_seconds": seconds}
+    result, usage = plan._result, plan._usage
+    return {
+        "step_ms": plan.step_ms,
+        "fullest_share": max(float(one.fullness.max()) for one in pools_in_use(result, usage)),
+        "device_bytes": int(usage.memory.device.sum()),
+        "host_bytes": int(usage.memory.host.sum()),
+        "num_shards": len(usage.ranks),
+        "faults": plan.faults,
+        "planning_seconds": seconds,
+        "sharding_types": dict(Counter(one.sharding_type for one in result.placements)),
+    }

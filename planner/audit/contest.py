@@ -1,0 +1,77 @@
+"""Runs both planners on one job, with a clock on each."""
+
+import time
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+from constraints.errors import InputError, TimeLimitError, some_of
+from planner.audit.imported import imported_result
+from planner.explain.forcing import policy_in
+from planner.pipeline import solve_problem
+from planner.problem import Problem
+from planner.result import Result
+from planner.runtime.binding import matched
+from planner.runtime.planner_base import Proposer
+from planner.runtime.sharders import sharders_for
+from planner.runtime.stand_in import stand_in_for
+from planner.runtime.stock_planner import attempt_of
+from planner.traits import traits_of
+
+
+class Contest(NamedTuple):
+    ours: Result
+    # None if time ran out when the job was planned again.
+    our_seconds: float | None
+    theirs: Result | None
+    their_seconds: float
+    failure: str | None
+    notes: list[str]
+
+
+def contest_of(
+    result: Result, model: Any, sharders: Sequence[Any] | None, timeout: Any, proposer: Any
+) -> Contest:
+    timeout = result.options.time_limit if timeout is None else timeout
+    if not isinstance(timeout, Real) or isinstance(timeout, bool) or not float(timeout) > 0:
+        raise InputError(f"timeout_seconds must be a number above 0, not {timeout!r:.60}.")
+    proposers = proposer if isinstance(proposer, list) else [proposer]
+    if proposer is not None and not all(isinstance(one, Proposer) for one in proposers):
+        raise InputError("proposer must be a torchrec Proposer, or a list of them.")
+    problem, notes = result.problem, []
+    used = sharders_for(problem, sharders)
+    if model is None:
+        model, keys = stand_in_for(problem)
+    else:
+        problem = matched(result, model, used).problem
+        keys = [(entry.table.module, entry.table.name) for entry in problem.entries]
+        notes = _unseen_optimizers(problem)
+    ours, our_seconds = _ours(result)
+    attempt = attempt_of(problem, model, keys, used, float(timeout), proposer)
+    theirs = None
+    if attempt.failure is None:
+        theirs = imported_result(attempt.plan, problem, keys, result.options)
+    notes += attempt.notes
+    return Contest(ours, our_seconds, theirs, attempt.seconds, attempt.failure, notes)
+
+
+def _ours(result: Result) -> tuple[Result, float | None]:
+    """A plan holds no time, so its job is planned again, on the machine that times torchrec."""
+    start = time.perf_counter()
+    try:
+        again = solve_problem(result.problem, result.options, (), policy=policy_in(result))
+    except TimeLimitError:
+        if result.imported:
+            raise
+        return result, None
+    return again if result.imported else result, time.perf_counter() - start
+
+
+def _unseen_optimizers(problem: Problem) -> list[str]:
+    unseen = [
+        entry.label
+        for entry, table in zip(problem.entries, traits_of(problem), strict=True)
+        if (table.element_states or table.row_states) and "optimizer" not in entry.backward_params
+    ]
+    note = "torchrec counts an optimizer's state only if it is applied in the backward pass, so not"
+    return [f"{note} for {some_of(unseen)}."] if unseen else []

@@ -1,0 +1,76 @@
+"""Turns a torchrec `ShardingPlan` into a result, whatever faults it has."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from constraints.errors import InputError
+from constraints.matching import KeyedRule
+from constraints.rule import NO_RULE
+from planner.arguments import Arguments
+from planner.cautions import cautions_of
+from planner.options import SolveOptions
+from planner.problem import Problem, Sharder
+from planner.result import Placement, Result
+from planner.runtime.importing import Decision, Key, decisions_of
+from planner.traits import traits_of
+
+
+def audited(sharding_plan: Any, job: Arguments) -> Result:
+    if not hasattr(job.tables, "named_modules"):
+        raise InputError(
+            f"model must be the nn.Module that the plan is for, not a {type(job.tables).__name__}. "
+            "Its tables may be on the meta device."
+        )
+    problem, _, notes = job.prepared()
+    keys = [(entry.table.module, entry.table.name) for entry in problem.entries]
+    return imported_result(sharding_plan, problem, keys, SolveOptions(), notes)
+
+
+def imported_result(
+    sharding_plan: Any,
+    problem: Problem,
+    keys: Sequence[Key],
+    options: SolveOptions,
+    notes: Sequence[str] = (),
+) -> Result:
+    decisions = decisions_of(sharding_plan, problem, keys)
+    placements = tuple(one.placement for one in decisions)
+    problem = _asking_for(_with_settings(problem, decisions), placements)
+    return Result(
+        problem=problem,
+        options=options,
+        placements=placements,
+        lower_bound_ms=0.0,
+        warnings=(*notes, *cautions_of(problem, traits_of(problem), placements)),
+        imported=True,
+    )
+
+
+def _with_settings(problem: Problem, decisions: Sequence[Decision]) -> Problem:
+    """The plan's kernel settings become rules, which is where a problem keeps them."""
+    entries, rules = [], {keyed.key: keyed for keyed in problem.rules}
+    for entry, (_, settings) in zip(problem.entries, decisions, strict=True):
+        entries.append(entry.model_copy(update={"rule": entry.rule.model_copy(update=settings)}))
+        if settings:
+            own = KeyedRule(key=entry.label, rule=NO_RULE, place="the ShardingPlan")
+            keyed = rules.get(entry.label, own)
+            rule = keyed.rule.model_copy(update=settings)
+            rules[entry.label] = keyed.model_copy(update={"rule": rule})
+    return problem.model_copy(update={"entries": tuple(entries), "rules": tuple(rules.values())})
+
+
+def _asking_for(problem: Problem, placements: Sequence[Placement]) -> Problem:
+    """A type that runs, and that a sharder offers only on request, is no fault."""
+    used = {placement.sharding_type for placement in placements}
+
+    def asked(sharder: Sharder) -> Sharder:
+        left = tuple(kind for kind in sharder.on_request if kind not in used)
+        return sharder.model_copy(update={"on_request": left})
+
+    return problem.model_copy(
+        update={
+            "pooled_sharder": asked(problem.pooled_sharder),
+            "sequence_sharder": asked(problem.sequence_sharder),
+            "module_sharders": {path: asked(one) for path, one in problem.module_sharders.items()},
+        }
+    )
