@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INPUTS := pyproject.toml $(wildcard requirements/*.txt)
 
-.PHONY: install demo test lint test-next bench schema
+.PHONY: install demo test lint test-next bench notebooks schema
 
 install: .venv/installed
 
@@ -29,6 +29,10 @@ test-next: .venv-next/installed
 # About 40 minutes, nearly all of it in torchrec's planner. Keep the machine otherwise idle.
 bench: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.compare
+
+notebooks: install
+	rm -rf notebooks/build
+	OMP_NUM_THREADS=1 $(BIN)/python notebooks/execute.py notebooks/*.ipynb
 
 schema: install
 	$(BIN)/python -c "import json; from planner.io.plan_json import json_schema; \
