@@ -36,6 +36,7 @@ def large_plan(world_size: int) -> Plan:
 
 
 def measure(text: str, other: Plan, folder: Path) -> None:
+    name_of_first = other.tables.table[0]
     views: dict[str, Callable[[Plan], object]] = {
         "`Plan.from_json`": lambda _: Plan.from_json(text),
         "`print(plan)`": str,
@@ -49,6 +50,7 @@ def measure(text: str, other: Plan, folder: Path) -> None:
         "`to_spreadsheet`, shards as CSV": lambda loaded: loaded.to_spreadsheet(
             folder / "shards.csv", "shards"
         ),
+        "`explain`, printed": lambda loaded: str(loaded.explain(name_of_first)),
         f"`diff`, to {_RANKS * 3 // 4} ranks, printed": lambda loaded: str(loaded.diff(other)),
     }
     print("| View | Measured seconds |\n|---|--:|")
