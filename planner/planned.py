@@ -15,7 +15,6 @@ from planner.verify import faults_of
 from planner.viewed import Viewed
 
 if TYPE_CHECKING:
-
     from planner.audit.comparison import Comparison
     from planner.explain.explanation import Explanation
     from planner.report.diff import Diff

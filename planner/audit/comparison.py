@@ -99,6 +99,11 @@ class Comparison:
         if abs(ours - theirs) > ROUNDING * theirs > 0:
             speed = f"{abs(ours / theirs - 1):.1%} {'shorter' if ours < theirs else 'longer'}"
         caveat = ", but torchrec's plan must not run" if self.theirs.faults else ""
+        if not self.theirs.faults and theirs < self.ours.lower_bound_ms * (1 - ROUNDING):
+            caveat = (
+                ". torchrec makes a choice that shardplan does not offer here, and that the bound "
+                "leaves out: .ours.explain(table) says why"
+            )
         moves = f"{counted(len(diff.tables), 'table')}, {format_size(diff.moved_bytes)} of weights"
         return [
             *facts,

@@ -58,6 +58,16 @@ def test_what_torchrec_cannot_be_told_is_noted_and_counts_as_a_fault():
     assert again.ours.fingerprint == ours.fingerprint
 
 
+def test_a_sound_plan_below_our_bound_is_put_down_to_a_choice_that_we_hold_back():
+    ours = quick_plan([Table("a", 2, 8, sequence=True)], world_size=1)
+    both = ours.compare_with_torchrec()
+    assert both.theirs.step_ms < ours.lower_bound_ms
+    assert "that the bound leaves out" in " ".join(str(both).split())
+    assert choices(both.theirs) == {"a": "data_parallel:dense"}
+    reasons = ours.explain("a").alternatives.set_index("sharding_type").excluded_by
+    assert reasons["data_parallel"] == "last_resort"
+
+
 def test_any_tables_get_a_stand_in():
     tables = [
         Table("a.<b>", 1000, 64, pooling_factors=[1, 9], dtype="fp16"),
