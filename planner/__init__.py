@@ -17,6 +17,7 @@ if _TYPE_CHECKING:
     from hardware_profiles.profile import Profile
     from planner.api import plan
     from planner.dropin import CpSatPlanner as CpSatPlanner
+    from planner.observed import Statistics
     from planner.options import SolveOptions
     from planner.planned import Plan
     from planner.table import Table
@@ -32,6 +33,7 @@ __all__ = [
     "Profile",
     "Rule",
     "SolveOptions",
+    "Statistics",
     "Table",
     "TimeLimitError",
     "fewest_devices",
@@ -50,6 +52,7 @@ _HOMES = {
     "Profile": "hardware_profiles.profile",
     "Rule": "constraints.rule",
     "SolveOptions": "planner.options",
+    "Statistics": "planner.observed",
     "Table": "planner.table",
     "TimeLimitError": "constraints.errors",
     "fewest_devices": "planner.whatif.fewest",

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from planner.arguments import Arguments
+from planner.observed import Statistics
 from planner.options import SolveOptions
 from planner.planned import Plan
 
@@ -25,6 +26,7 @@ def plan(
     slowdown: float | str | None = None,
     previous: Plan | str | os.PathLike[str] | None = None,
     keep_optimizer_state: bool | None = None,
+    statistics: Statistics | str | os.PathLike[str] | None = None,
     reserve: float | str | None = None,
     options: SolveOptions | None = None,
     process_group: Any = None,
@@ -50,6 +52,8 @@ def plan(
         slowdown: How much slower than the fastest plan another policy may be. Defaults to 5%.
         previous: The plan, or its file, that `"stable"` stays close to. It implies that policy.
         keep_optimizer_state: False lets `"stable"` make choices that old state cannot load into.
+        statistics: From `Statistics.collect()`, or its file: pooling factors, which a rule's
+            override, and skew, which prices row shards and sizes caches.
         reserve: Memory kept for all but the tables: a share (`0.15`) or a size (`"12GiB"`).
             Defaults to 15%, plus 6 times the dense parameters, plus 20 batches of ids.
         options: Settings of the search.
@@ -76,6 +80,7 @@ def plan(
         slowdown=slowdown,
         previous=previous,
         keep_optimizer_state=keep_optimizer_state,
+        statistics=statistics,
         reserve=reserve,
         options=options,
     )

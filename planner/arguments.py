@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from constraints.errors import InputError, suggestion
+from constraints.matching import merged
 from constraints.vocabulary import OPTIMIZERS, Device, Optimizer
 from planner.assemble import Inventory, problem_of
 from planner.diagnosis import Origins
@@ -16,10 +17,12 @@ from planner.io.job import is_job_file, read_job
 from planner.io.tables import read_tables_file, read_tables_frame
 from planner.options import SolveOptions, policy_of
 from planner.pipeline import solve_problem
-from planner.problem import Entry, Problem
+from planner.problem import Entry, Problem, matcher_of
 from planner.report.progress import ProgressLine
 from planner.reserve import reserve_of
 from planner.result import Result
+from planner.statistics.applied import with_statistics
+from planner.statistics.recorded import recorded_of
 from planner.table import Table
 
 DEFAULT_BATCH_SIZE = 512
@@ -49,6 +52,7 @@ class Arguments:
     slowdown: float | str | None = None
     previous: Any = None
     keep_optimizer_state: bool | None = None
+    statistics: Any = None
     reserve: float | str | None = None
     options: SolveOptions | None = None
     notes: tuple[str, ...] = ()
@@ -76,6 +80,8 @@ class Arguments:
         problem = problem_of(
             inventory, cluster, batch_size, _optimizer(read.optimizer), read.constraints, read.use
         )
+        if read.statistics is not None:
+            problem = with_statistics(problem, recorded_of(read.statistics), notes)
         reserve = reserve_of(problem, read.reserve, inventory.dense_bytes)
         hardware = None if hasattr(profiles, "compute_device") else profiles
         origins = Origins(reserve, read.constraints, read.use, hardware)
@@ -111,6 +117,17 @@ def result_of(previous: Any) -> Result | None:
             "Plan.from_torchrec() imports a ShardingPlan."
         )
     return plan_json.load(previous)
+
+
+def entries_of(tables: Any) -> list[Entry]:
+    """Of anything that `plan()` takes as tables, with the features that a job's rules name."""
+    read = Arguments(tables).with_files_read()
+    entries = _read_tables(read.tables, None, "cuda").entries
+    if not entries:
+        raise InputError("There are no tables. Give a model with embedding tables, or its tables.")
+    matcher = matcher_of(entries)
+    rules = map(merged, matcher.sources(matcher.read(read.constraints)))
+    return [e.model_copy(update={"rule": rule}) for e, rule in zip(entries, rules, strict=True)]
 
 
 def _read_tables(given: Any, sharders: Sequence[Any] | None, device: Device) -> Inventory:

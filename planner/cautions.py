@@ -1,9 +1,11 @@
-"""Warnings about choices that change how a model trains."""
+"""Warnings about choices that change how a model trains, or that outrun the statistics."""
 
 from collections.abc import Sequence
 
 from constraints.errors import some_of
 from constraints.vocabulary import COLUMN_SPLIT_TYPES
+from planner.cost.shared_caches import pooled_miss_rates, step_ms_at
+from planner.cost.usage import usage_of
 from planner.problem import Problem
 from planner.result import Placement
 from planner.traits import Traits
@@ -17,6 +19,7 @@ _ROW_COUPLED = (
     "lars_sgd",
 )
 REPLICA_OPTIMIZERS = ("sgd", "adagrad", "rowwise_adagrad", "adam")
+_NOTABLE_SLOWDOWN = 1.05
 
 
 def cautions_of(
@@ -39,8 +42,35 @@ def cautions_of(
             "run them": replicated and table.sequence,
             "No optimizer was named, so memory is counted for SGD, which keeps no "
             "state": entry.optimizer is None,
+            "The sample was too short to fill these tables' caches, so their miss rates are "
+            "extrapolated. Collect more batches": _has_curve(table, placement)
+            and table.skew
+            and table.skew.is_guess(placement.load_factor or table.load_factor),
         }
         for caution, holds in applies.items():
             if holds:
                 found.setdefault(caution, []).append(entry.label)
-    return [f"{caution}: {some_of(tables)}." for caution, tables in found.items()]
+    cautions = [f"{caution}: {some_of(tables)}." for caution, tables in found.items()]
+    return cautions + _of_shared_caches(problem, traits, placements)
+
+
+def _has_curve(table: Traits, placement: Placement) -> bool:
+    cached = placement.compute_kernel == "fused_uvm_caching"
+    return bool(cached and table.skew and table.skew.miss_rates)
+
+
+def _of_shared_caches(
+    problem: Problem, traits: Sequence[Traits], placements: Sequence[Placement]
+) -> list[str]:
+    if not any(map(_has_curve, traits, placements)):
+        return []
+    usage = usage_of(placements, traits, problem.cluster)
+    shared_ms = step_ms_at(usage, pooled_miss_rates(usage))
+    if shared_ms <= usage.step_ms * _NOTABLE_SLOWDOWN:
+        return []
+    return [
+        "FBGEMM pools the caches of one kernel, and some tables here take slots that were sized "
+        f"for others. That makes the estimated step {shared_ms:.4g} ms and not "
+        f"{usage.step_ms:.4g} ms. To keep caches apart, plan and shard with "
+        "use_one_tbe_per_table=True in the sharder's fused_params."
+    ]

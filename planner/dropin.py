@@ -19,6 +19,8 @@ from planner.runtime.collective import from_first_rank, group_or_world
 from planner.runtime.model import read_model
 from planner.runtime.sharding_plan import build
 from planner.runtime.topology import default_topology, read_topology
+from planner.statistics.applied import with_statistics
+from planner.statistics.recorded import recorded_of
 
 _REFUSED = {
     "enumerator": "shardplan lists and prices the candidates itself",
@@ -59,6 +61,7 @@ class CpSatPlanner(base.ShardingPlanner):
         slowdown: float | str | None = None,
         previous: Any = None,
         keep_optimizer_state: bool = True,
+        statistics: Any = None,
         options: SolveOptions | None = None,
         progress: bool = False,
         **unknown: Any,
@@ -91,6 +94,7 @@ class CpSatPlanner(base.ShardingPlanner):
             self._cluster = read_topology(self._topology)
             self._options = checked_options(options)
             self._policy = policy_of(policy, slowdown, result_of(previous), keep_optimizer_state)
+            self._statistics = None if statistics is None else recorded_of(statistics)
             if timeout_seconds is not None:
                 self._options = SolveOptions(
                     **{**dict(self._options), "time_limit": timeout_seconds}
@@ -126,6 +130,8 @@ class CpSatPlanner(base.ShardingPlanner):
         problem = problem_of(
             inventory, self._cluster, self._batch_size, None, self._constraints, self._use
         )
+        if self._statistics is not None:
+            problem = with_statistics(problem, self._statistics, inventory.notes)
         reserved = base.reserved_topology(
             self._storage_reservation, self._topology, problem, module, sharders, self._constraints
         )

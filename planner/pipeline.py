@@ -47,6 +47,7 @@ def solve_problem(
             sharding_type=choice.candidate.sharding_type,
             compute_kernel=choice.candidate.kernel,
             ranks=tuple(choice.ranks()),
+            load_factor=choice.candidate.load_factor,
         )
         for entry, choice in zip(problem.entries, found.choices, strict=True)
     )

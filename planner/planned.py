@@ -80,6 +80,7 @@ class Plan(Viewed):
         constraints: Mapping[str, Any] | None = None,
         use: Any = None,
         sharders: Sequence[Any] | None = None,
+        statistics: Any = None,
         reserve: float | str | None = None,
     ) -> "Plan":
         """Prices a torchrec `ShardingPlan` and lists its `faults`. The rest is as in `plan()`."""
@@ -96,6 +97,7 @@ class Plan(Viewed):
             constraints=constraints,
             use=use,
             sharders=sharders,
+            statistics=statistics,
             reserve=reserve,
         )
         return cls(audited(sharding_plan, job), sharders)

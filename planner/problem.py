@@ -22,6 +22,7 @@ from constraints.vocabulary import (
 from hardware_profiles.calibration import Calibration
 from hardware_profiles.profile import Size, Speed
 from hardware_profiles.supported import Supported
+from planner.skew import Skew
 from planner.table import Table
 from planner.wrapper import Wrapper
 
@@ -136,6 +137,8 @@ class Entry(Frozen):
     # The arguments of an optimizer that was applied to this table in the backward pass.
     backward_params: FusedParams = Field(default_factory=dict)
     wrapper: Wrapper | None = None
+    # From statistics. Without it, every row counts as equally likely.
+    skew: Skew | None = None
 
     @property
     def label(self) -> str:

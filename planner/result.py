@@ -25,6 +25,8 @@ class Placement(Frozen):
     # Only where an imported plan's shards are not those that `ranks` implies. For each shard:
     # its row offset, rows, column offset and columns.
     blocks: tuple[tuple[_Extent, _Extent, _Extent, _Extent], ...] = ()
+    # The share of the rows that its cache holds, where the solver chose it.
+    load_factor: float | None = Field(default=None, gt=0, le=1)
 
 
 class PolicyOutcome(Frozen):

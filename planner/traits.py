@@ -8,6 +8,7 @@ from constraints.errors import InputError, bulleted, suggestion
 from constraints.rule import CacheSettings, Rule
 from constraints.vocabulary import DTYPE_BYTES, Optimizer
 from planner.problem import Entry, Problem
+from planner.skew import Skew
 
 DEFAULT_LOAD_FACTOR = 0.2
 
@@ -54,6 +55,9 @@ class Traits:
     cache_is_lfu: bool
     prefetched: bool
     cache_misses: float
+    skew: Skew | None
+    # Whether the solver chooses the load factor.
+    sizes_cache: bool
     # Held by a managed-collision module for each row, and for each id of a step.
     row_bytes: int
     id_bytes: int
@@ -93,6 +97,7 @@ def _traits(problem: Problem, entry: Entry) -> Traits:
     if wrapper and (misfit := wrapper.misfit(table.num_embeddings, problem.cluster.world_size)):
         raise InputError(misfit)
     params: dict[str, Any] = {**sharder.fused_params, **entry.backward_params, **_carried(rule)}
+    cluster, open_size = problem.cluster, "cache_load_factor" not in params
     load_factor = params.pop("cache_load_factor", DEFAULT_LOAD_FACTOR)
     _check_kernel_params(params, load_factor)
     if params.get("use_one_tbe_per_table"):
@@ -111,6 +116,10 @@ def _traits(problem: Problem, entry: Entry) -> Traits:
     row_states += "use_rowwise_bias_correction=True" in str(params.get("extra_optimizer_config"))
     element_bytes = DTYPE_BYTES[table.dtype]
     stats = rule.cache_params.stats if rule.cache_params else None
+    skew = entry.skew
+    if skew and (stats or params.get("cache_algorithm") == "lfu"):
+        # The curve is an LRU cache's, and the user's own figures come first.
+        skew = Skew(ids_below=skew.ids_below)
     return Traits(
         rows=table.num_embeddings,
         dim=table.embedding_dim,
@@ -135,6 +144,10 @@ def _traits(problem: Problem, entry: Entry) -> Traits:
         cache_is_lfu=params.get("cache_algorithm") == "lfu",
         prefetched=bool(params.get("prefetch_pipeline")),
         cache_misses=stats.expected_lookups * stats.miss_rate if stats else 0.0,
+        skew=skew,
+        sizes_cache=bool(
+            skew and skew.miss_rates and open_size and cluster.allows_rule_field("cache_params")
+        ),
         row_bytes=wrapper.row_bytes if wrapper else 0,
         id_bytes=wrapper.id_bytes if wrapper else 0,
         # An EmbeddingCollection's tables all have one width.

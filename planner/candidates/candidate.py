@@ -9,7 +9,8 @@ import numpy as np
 from constraints.vocabulary import OFFLOADED_KERNELS, Kernel, ShardingType
 from hardware_profiles.units import format_size
 from planner.candidates.bonds import Bonds
-from planner.cost.batch import Ints
+from planner.candidates.legal import Option
+from planner.cost.batch import Floats, Ints
 
 
 class Blocks(NamedTuple):
@@ -20,13 +21,23 @@ class Blocks(NamedTuple):
     full: int
     partial: int
     empty: int
+    # Where ids fall unevenly, these are the sizes, and `full` is only the least of a full block.
+    uneven: Ints | None = None
+
+    @property
+    def largest(self) -> int:
+        return self.full if self.uneven is None else int(self.uneven.max())
 
     @property
     def total(self) -> int:
+        if self.uneven is not None:
+            return int(self.uneven.sum())
         rest = self.span - self.full_count
         return self.full * self.full_count + (self.partial + self.empty * (rest - 1) if rest else 0)
 
     def by_rank(self) -> Ints:
+        if self.uneven is not None:
+            return self.uneven
         sizes = np.full(self.span, self.full, dtype=np.int64)
         if self.full_count < self.span:
             sizes[self.full_count :] = self.empty
@@ -38,12 +49,15 @@ class Blocks(NamedTuple):
 class Candidate:
     """`pieces` equal column blocks, each on `span` consecutive ranks: one, a host's or all."""
 
+    option: Option
+    # Its fields again, because the search reads them so often.
     sharding_type: ShardingType
     kernel: Kernel
     width: int
+    load_factor: float | None
     pieces: int
     span: int
-    # Of one shard, for each of the cluster's distinct host speeds.
+    # Of the busiest shard, for each of the cluster's distinct host speeds.
     ms: tuple[float, ...]
     device: Blocks
     host: Blocks
@@ -58,6 +72,13 @@ class Candidate:
     # If any chosen candidate has this key, every rank needs a piece of one that does.
     exchange: Hashable | None
     bonds: Bonds | None
+    # Where ids fall unevenly: by host speed, the time of each shard of a piece.
+    block_ms: Floats | None = None
+
+    @property
+    def shape(self) -> tuple[ShardingType, Kernel, int]:
+        """All of its option but the size of its cache."""
+        return self.sharding_type, self.kernel, self.width
 
     @property
     def shards(self) -> int:

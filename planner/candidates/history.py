@@ -60,6 +60,10 @@ class History:
         return any(past.traits.dim // past.column_blocks < USUAL_NARROWEST for past in split)
 
     def is_as_before(self, table: int, candidate: Candidate) -> bool:
+        return self.has_old_shape(table, candidate) and not self.cache_change(table, candidate)
+
+    def has_old_shape(self, table: int, candidate: Candidate) -> bool:
+        """Whether it is as before, but perhaps for the size of its cache."""
         past = self.pasts.get(table)
         return (
             past is not None
@@ -69,6 +73,12 @@ class History:
                 == (candidate.sharding_type, candidate.kernel, candidate.pieces)
             )
         )
+
+    def cache_change(self, table: int, candidate: Candidate) -> float:
+        """The new load factor less the old, where the solver chooses it."""
+        past = self.pasts[table]
+        old = past.placement.load_factor or past.traits.load_factor
+        return (candidate.load_factor or old) - old
 
     def needed_bytes(self, table: int, candidate: Candidate) -> int:
         """Of the old weights, in all its shards. Rows that the table has gained move nowhere."""

@@ -8,6 +8,7 @@ from constraints import vocabulary as words
 from constraints.use import pairs_among
 from constraints.vocabulary import Kernel, Pair, ShardingType
 from planner.candidates.bonds import Bonds
+from planner.candidates.cache_sizes import cache_sizes
 from planner.problem import Cluster, Problem, Sharder
 from planner.traits import Traits
 from planner.wrapper import Wrapper
@@ -22,6 +23,7 @@ class Option(NamedTuple):
     sharding_type: ShardingType
     kernel: Kernel
     width: int
+    load_factor: float | None = None
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ def options_of(
     options, reasons = [], []
     asked = pairs_among(request.sharding_types, request.compute_kernels)
     by_name = bool(request.sharding_types) or permit.names_types
+    sizes = cache_sizes(request.traits)
     for kind, kernel in (pair for pair in asked if pair in permit.used):
         reason = (
             (request.wrapper and request.wrapper.objection(kind, kernel))
@@ -78,7 +81,8 @@ def options_of(
             or _kernel_objection(request.traits, cluster, kind, kernel)
         )
         widths = [] if reason else _widths(request, cluster, kind, kernel, last_resort)
-        options += [Option(kind, kernel, width) for width in widths]
+        own_sizes = sizes if kernel == "fused_uvm_caching" else [None]
+        options += [Option(kind, kernel, width, size) for width in widths for size in own_sizes]
         if not widths:
             reasons.append(reason or _width_objection(request, cluster, kind))
     if (

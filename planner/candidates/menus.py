@@ -144,7 +144,7 @@ def _drop_twins(menus: Sequence[Menu], cluster: Cluster, ruled: bool) -> None:
         if candidate.exchange or (candidate.leaves_empty and (ruled or _only_needy(menu)))
     }
     for menu in menus:
-        offered = {Option(c.sharding_type, c.kernel, c.width) for c in menu.candidates}
+        offered = {candidate.option for candidate in menu.candidates}
         menu.candidates = [
             candidate
             for candidate in menu.candidates
@@ -157,14 +157,14 @@ def _only_needy(menu: Menu) -> bool:
 
 
 def _simpler(candidate: Candidate, cluster: Cluster) -> list[Option]:
-    kind, kernel, width = candidate.sharding_type, candidate.kernel, candidate.width
+    kind, kernel, width, size = candidate.option
     simpler = []
     if kind in ("column_wise", "table_column_wise"):
-        simpler.append(Option("table_wise", kernel, width))
+        simpler.append(Option("table_wise", kernel, width, size))
     if kind == "table_column_wise":
-        simpler.append(Option("column_wise", kernel, width))
+        simpler.append(Option("column_wise", kernel, width, size))
     if kind == "grid_shard":
-        simpler.append(Option("table_row_wise", kernel, width))
+        simpler.append(Option("table_row_wise", kernel, width, size))
     if kind in ("table_row_wise", "grid_shard") and cluster.hosts == 1:
-        simpler.append(Option("row_wise", kernel, width * candidate.pieces))
+        simpler.append(Option("row_wise", kernel, width * candidate.pieces, size))
     return simpler

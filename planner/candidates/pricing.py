@@ -4,18 +4,22 @@ import gc
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from itertools import chain
 
 import numpy as np
 
-from constraints.vocabulary import ROW_SPLIT_TYPES
+from constraints.vocabulary import ROW_SPLIT_TYPES, ShardingType
 from planner.candidates.candidate import Blocks, Candidate
 from planner.candidates.legal import Option, Request, must_reach_every_rank
-from planner.cost.batch import ShardBatch, ShardKind
+from planner.cost.batch import Ints, ShardBatch, ShardKind, block_heats
 from planner.cost.memory import kernel_group, shard_memory
 from planner.cost.time import shard_times
 from planner.problem import Cluster, for_each
+from planner.traits import Traits
 
 BY_ROWS_WITH_MEAN, NOT_BY_ROWS = 1, 0
+# By type: the distinct rows and heats of its row blocks, and which of them each block has.
+_Uneven = dict[ShardingType, tuple[list[tuple[int, float]], Ints]]
 
 
 def speed_classes(cluster: Cluster) -> list[int]:
@@ -53,18 +57,26 @@ def priced(
         return [[] for _ in requests]
     kinds: list[ShardKind] = []
     starts = []
+    # By start, where ids fall unevenly: the kind of each row block.
+    spreads: dict[int, Ints] = {}
     for index, (request, offered) in enumerate(zip(requests, options, strict=True)):
         rows = request.traits.rows
-        for kind, kernel, width in offered:
+        uneven = _uneven_blocks(request.traits, cluster) if request.traits.skew else {}
+        for kind, kernel, width, factor in offered:
             block = -(-rows // cluster.span(kind)) if kind in ROW_SPLIT_TYPES else rows
             sizes = (block, rows % block, 0) if kind in ROW_SPLIT_TYPES else (rows,)
             starts.append(len(kinds))
-            kinds += [ShardKind(index, kind, kernel, size, width) for size in sizes]
+            kinds += [ShardKind(index, kind, kernel, size, width, 1.0, factor) for size in sizes]
+            if kind in uneven:
+                distinct, inverse = uneven[kind]
+                spreads[starts[-1]] = inverse + len(kinds)
+                kinds += [ShardKind(index, kind, kernel, n, width, h, factor) for n, h in distinct]
 
     batch = ShardBatch(kinds, [request.traits for request in requests], cluster)
     classes = speed_classes(cluster)
     hosts = [np.array([classes.index(speed)]) for speed in range(max(classes) + 1)]
-    times = zip(*(shard_times(batch, host).total[starts].tolist() for host in hosts), strict=True)
+    by_speed = np.array([shard_times(batch, host).total for host in hosts])
+    times = zip(*by_speed[:, starts].tolist(), strict=True)
     memory = shard_memory(batch)
     device, host, column = (
         part.tolist() for part in (memory.device, memory.host, memory.cache_column)
@@ -77,19 +89,21 @@ def priced(
         if shard.sharding_type not in ROW_SPLIT_TYPES:
             return Blocks(span, span, sizes[start], 0, 0)
         full_count = requests[shard.table].traits.rows // shard.rows
-        return Blocks(span, full_count, *sizes[start : start + 3])
+        return Blocks(span, full_count, sizes[start], sizes[start + 1], sizes[start + 2])
 
     candidates: list[list[Candidate]] = [[] for _ in requests]
-    for start, ms in zip(starts, times, strict=True):
-        index, kind, kernel, _, width = kinds[start]
+    for start, ms, option in zip(starts, times, chain.from_iterable(options), strict=True):
+        index, (kind, kernel, width, factor) = kinds[start].table, option
         request, span = requests[index], cluster.span(kind)
         table = request.traits
         exchanged = must_reach_every_rank(table, cluster, kind)
         candidates[index].append(
             Candidate(
+                option=option,
                 sharding_type=kind,
                 kernel=kernel,
                 width=width,
+                load_factor=factor,
                 pieces=table.dim // width,
                 span=span,
                 ms=ms,
@@ -98,13 +112,37 @@ def priced(
                 cache_column=blocks(column, start, span) if column[start] else None,
                 group=kernel_group(table, kind, kernel, width),
                 position=request.position,
-                switch=_switch(request, Option(kind, kernel, width)),
+                switch=_switch(request, option),
                 leaves_empty=kind in ROW_SPLIT_TYPES and leaves_empty(table.rows, span),
                 exchange=(table.collection, kind) if exchanged else None,
                 bonds=request.bonds,
             )
         )
+        if start in spreads:
+            last, spread = candidates[index][-1], spreads[start]
+            last.block_ms = by_speed[:, spread]
+            last.ms = tuple(last.block_ms.max(axis=1).tolist())
+            last.device = _with_sizes(last.device, memory.device[spread])
+            last.host = _with_sizes(last.host, memory.host[spread])
     return candidates
+
+
+def _uneven_blocks(table: Traits, cluster: Cluster) -> _Uneven:
+    found: _Uneven = {}
+    for kind in ROW_SPLIT_TYPES:
+        span = cluster.span(kind)
+        if (heats := block_heats(table, kind, span)) is not None:
+            heights = np.diff(np.minimum(table.rows, np.arange(span + 1) * -(-table.rows // span)))
+            blocks = list(zip(heights.tolist(), heats.tolist(), strict=True))
+            numbers = {block: number for number, block in enumerate(dict.fromkeys(blocks))}
+            found[kind] = (list(numbers), np.array([numbers[block] for block in blocks]))
+    return found
+
+
+def _with_sizes(even: Blocks, sizes: Ints) -> Blocks:
+    if np.array_equal(even.by_rank(), sizes):
+        return even
+    return even._replace(full=int(sizes[: even.full_count].min()), uneven=sizes)
 
 
 def _switch(request: Request, option: Option) -> tuple[Hashable, int] | None:

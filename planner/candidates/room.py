@@ -32,7 +32,7 @@ class Room:
         if candidate.host.full and self._host_missing(candidate) > 0:
             return False
         return (
-            candidate.device.full * candidate.pieces <= self._least_device
+            candidate.device.largest * candidate.pieces <= self._least_device
             or np.sort(self._places(candidate))[-self._most_sites(candidate) :].sum()
             >= candidate.pieces
         )

@@ -69,5 +69,8 @@ KeepOptimizerState = Annotated[
         help="With --previous: whether its optimizer state must still load. Default: it must.",
     ),
 ]
+Statistics = Annotated[
+    Path | None, option("FILE", "Pooling factors and skew, as Statistics.to_json() saves them.")
+]
 TimeLimit = Annotated[float | None, option("SECONDS", "A safety cap on a search. Default: 300.")]
 Effort = Annotated[float | None, option("TIMES", "Search this many times as long. Default: 1.")]

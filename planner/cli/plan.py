@@ -19,6 +19,7 @@ def plan(
     slowdown: flags.Slowdown = None,
     previous: flags.Previous = None,
     keep_optimizer_state: flags.KeepOptimizerState = None,
+    statistics: flags.Statistics = None,
     time_limit: flags.TimeLimit = None,
     effort: flags.Effort = None,
     progress: flags.Progress = None,
@@ -53,8 +54,9 @@ def plan(
         slowdown=slowdown,
         previous=previous,
         keep_optimizer_state=keep_optimizer_state,
+        statistics=statistics,
     )
-    check_outputs(job.files, output=output, html=html)
+    check_outputs([*job.files, *filter(None, [statistics])], output=output, html=html)
     # The file itself, so that its warnings are the plan's.
     job.arguments["tables"] = file
     result = api.plan(**job.arguments, progress=shows_progress(progress))

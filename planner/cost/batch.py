@@ -1,12 +1,13 @@
 """Shards laid out as arrays, for the vectorised formulas."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from constraints.vocabulary import HOST_WIDE_TYPES, Kernel, ShardingType
+from constraints.vocabulary import HOST_WIDE_TYPES, ROW_SPLIT_TYPES, Kernel, ShardingType
 from planner.problem import Cluster
 from planner.traits import Traits
 
@@ -23,6 +24,10 @@ class ShardKind(NamedTuple):
     kernel: Kernel
     rows: int
     width: int
+    # Its ids, as a multiple of an even share of its table's.
+    heat: float = 1.0
+    # None for the table's own.
+    load_factor: float | None = None
 
 
 class ShardBatch:
@@ -32,7 +37,7 @@ class ShardBatch:
         self, shards: Sequence[ShardKind], traits: Sequence[Traits], cluster: Cluster
     ) -> None:
         self.cluster = cluster
-        self._traits = traits
+        self.kinds, self.traits = shards, traits
         self._table = np.array([shard.table for shard in shards], dtype=np.int64)
         self.rows = np.array([shard.rows for shard in shards], dtype=np.float64)
         self.width = np.array([shard.width for shard in shards], dtype=np.float64)
@@ -56,13 +61,38 @@ class ShardBatch:
         self.weighted = self.flag(lambda table: table.weighted)
         self.sequence = self.flag(lambda table: table.sequence)
         self.ids = self.number(lambda table: table.ids) / self.row_parts * self.served
+        self.load_factor = self.number(lambda table: table.load_factor)
+        self.sized: Bools = np.zeros(len(shards), dtype=bool)
+        # NaN for a shard without a cache, or without statistics to tell.
+        self.miss_rate = np.full(len(shards), np.nan)
+        if any(table.skew for table in traits) or any(shard.load_factor for shard in shards):
+            self._add_statistics(shards)
         self.batch_outputs = self.number(lambda table: table.outputs)
         # Every row block returns a partial sum for every bag, but only its own sequence rows.
         vectors = np.where(self.sequence, self.ids, self.batch_outputs * self.served)
         self.output_elements = vectors * self.width
 
     def number(self, read: Callable[[Traits], Any]) -> Floats:
-        return np.array([read(table) for table in self._traits], dtype=np.float64)[self._table]
+        return np.array([read(table) for table in self.traits], dtype=np.float64)[self._table]
 
     def flag(self, read: Callable[[Traits], bool]) -> Bools:
         return self.number(read) > 0
+
+    def _add_statistics(self, shards: Sequence[ShardKind]) -> None:
+        heat = np.array([shard.heat for shard in shards])
+        chosen = np.array([shard.load_factor or 0.0 for shard in shards])
+        self.ids, self.sized = self.ids * heat, chosen > 0
+        self.load_factor = np.where(self.sized, chosen, self.load_factor)
+        members = defaultdict(list)
+        for index in np.flatnonzero(self.cached).tolist():
+            members[shards[index].table].append(index)
+        for table, own in members.items():
+            if (skew := self.traits[table].skew) and skew.miss_rates:
+                self.miss_rate[own] = skew.miss_rate(self.load_factor[own], heat[own])
+
+
+def block_heats(table: Traits, sharding_type: ShardingType, span: int) -> Floats | None:
+    """`ShardKind.heat` for each rank of one block of columns. None where all are equally busy."""
+    if table.skew and table.skew.ids_below and sharding_type in ROW_SPLIT_TYPES and span > 1:
+        return table.skew.heats(table.rows, span)
+    return None

@@ -67,7 +67,7 @@ def shard_memory(shards: ShardBatch) -> Memory:
         device = total - host
         if shards.cluster.torchrec_margin:
             # torchrec believes that optimizer state is cached too, and that all of it is offloaded.
-            cached_weights = weights * shards.number(lambda table: table.load_factor)
+            cached_weights = weights * shards.load_factor
             device = device + np.ceil(cached_weights * element_states) * shards.cached
             host = np.maximum(host, (weights + optimizer) * offloaded)
     parts = (weights, optimizer, cache, buffers, device, host, cache_column)
@@ -83,7 +83,12 @@ def _remapping(shards: ShardBatch) -> Floats:
 
 def _cache(shards: ShardBatch) -> tuple[Floats, Floats]:
     """The cache's bytes for each column, and the bytes of its index."""
-    wanted = shards.rows * shards.number(lambda table: table.load_factor)
+    wanted = shards.rows * shards.load_factor
+    if (uneven := shards.sized & (shards.row_parts > 1)).any():
+        # torchrec averages a kernel's load factors by its tables' rows, and not by its shards'.
+        # So a short block of one table can take on the factor of another, and a full one a row.
+        even_rows = shards.number(lambda table: table.rows) / shards.row_parts
+        wanted = np.where(uneven, even_rows * shards.load_factor + 1, wanted)
     slots = np.ceil(wanted / _CACHE_WAYS) * _CACHE_WAYS
     lock = 4 * shards.flag(lambda table: table.prefetched)
     # LRU keeps a time for each slot, LFU a count for each row.

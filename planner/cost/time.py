@@ -93,6 +93,7 @@ def _formulas(shards: ShardBatch, speeds: _Speeds) -> Times:
         backward_seconds + gradient_copy,
     )
     misses = shards.number(lambda table: table.cache_misses) / shards.row_parts * shards.cached
+    misses = np.where(np.isnan(shards.miss_rate), misses, shards.ids * shards.miss_rate)
     prefetch = misses * shards.width * shards.element_bytes / speeds.host_link
     return Times(
         forward_lookup=forward * _MS_PER_SECOND,
@@ -105,7 +106,8 @@ def _formulas(shards: ShardBatch, speeds: _Speeds) -> Times:
 
 def _kernel_bandwidth(shards: ShardBatch, speeds: _Speeds) -> Floats:
     memory, link = speeds.memory, speeds.host_link
-    hits = shards.number(lambda table: table.load_factor)
+    # torchrec takes the load factor for the hit rate, which it is where rows are equally likely.
+    hits: Floats = np.where(np.isnan(shards.miss_rate), shards.load_factor, 1 - shards.miss_rate)
     waits_for_misses = shards.cached & ~shards.flag(lambda table: table.prefetched)
     return np.select(
         [shards.dense, shards.uncached, waits_for_misses],

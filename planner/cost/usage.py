@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from planner.cost.batch import Floats, Ints, ShardBatch, ShardKind
+from planner.cost.batch import Floats, Ints, ShardBatch, ShardKind, block_heats
 from planner.cost.calibrated import fixed_ms
 from planner.cost.memory import Memory, kernel_group, shard_memory
 from planner.cost.time import Times, shard_times
@@ -31,6 +31,9 @@ class Usage:
     world_size: int
     # What every rank pays for the sharding types in use, beside the time of its shards.
     fixed_ms: float
+    # The distinct shards, and which of them each shard is.
+    kinds: ShardBatch
+    kind_of: Ints
 
     def by_rank(self, values: Floats | Ints) -> Floats:
         """Sums of bytes are exact: they stay below 2**53 in any plan that fits."""
@@ -56,22 +59,20 @@ def usage_of(placements: Sequence[Placement], traits: Sequence[Traits], cluster:
         kind, kernel = placement.sharding_type, placement.compute_kernel
         arrays.append(shard_array(placement, table.rows, table.dim, cluster))
         ranks, _, heights, _, widths = arrays[-1].T
-        if placement.blocks:
-            kind_indices.append(np.arange(len(ranks)) + len(kinds))
-            kinds += [ShardKind(index, kind, kernel, h, w) for _, h, _, w in placement.blocks]
-            hosts += host_of_rank[ranks].tolist()
-            if kernel == "fused_uvm_caching":
-                caches[kernel_group(table, kind, kernel, int(widths.max()))].append(index)
-            continue
-        keys, inverse = np.unique(
-            heights * cluster.hosts + host_of_rank[ranks], return_inverse=True
-        )
+        heats, own_hosts = block_heats(table, kind, cluster.span(kind)), host_of_rank[ranks]
+        keys = np.arange(len(ranks)) if placement.blocks else heights * cluster.hosts + own_hosts
+        if heats is not None:
+            heats = np.resize(heats, len(ranks))
+            keys = _numbered(keys) * len(ranks) + _numbered(heats)
+        _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
         kind_indices.append(inverse + len(kinds))
-        for key in keys.tolist():
-            kinds.append(ShardKind(index, kind, kernel, key // cluster.hosts, int(widths[0])))
-            hosts.append(key % cluster.hosts)
+        for first in firsts.tolist():
+            size = (int(heights[first]), int(widths[first]))
+            heat = 1.0 if heats is None else float(heats[first])
+            kinds.append(ShardKind(index, kind, kernel, *size, heat, placement.load_factor))
+            hosts.append(int(own_hosts[first]))
         if kernel == "fused_uvm_caching":
-            caches[kernel_group(table, kind, kernel, int(widths[0]))].append(index)
+            caches[kernel_group(table, kind, kernel, int(widths.max()))].append(index)
 
     batch, kind_of = ShardBatch(kinds, traits, cluster), np.concatenate(kind_indices)
     shards = np.concatenate(arrays)
@@ -88,7 +89,13 @@ def usage_of(placements: Sequence[Placement], traits: Sequence[Traits], cluster:
     times = _for_each_shard(shard_times(batch, np.array(hosts)), kind_of)
     in_use = {(t.collection, p.sharding_type): t for p, t in zip(placements, traits, strict=True)}
     fixed = sum(fixed_ms(cluster, kind, table.sequence) for (_, kind), table in in_use.items())
-    return Usage(shards, tables, shards[:, 0], times, memory, cluster.world_size, fixed)
+    world = cluster.world_size
+    return Usage(shards, tables, shards[:, 0], times, memory, world, fixed, batch, kind_of)
+
+
+def _numbered(values: Floats | Ints) -> Ints:
+    """Equal values get equal numbers, from 0, so that a product of them cannot overflow."""
+    return np.asarray(np.unique(values, return_inverse=True)[1], np.int64)
 
 
 def _for_each_shard(costs: _Costs, kind_of: Ints) -> _Costs:

@@ -23,6 +23,8 @@ class Alternative(NamedTuple):
     width: int | None
     swap: Swap | None
     exclusion: Exclusion | None = None
+    # Of its cache, where the solver chooses that.
+    load_factor: float | None = None
 
     @property
     def choice(self) -> str:
@@ -54,7 +56,8 @@ def survey_of(result: Result, usage: Usage, index: int) -> Survey:
     request, rest = requests[index], Rest(result, usage, requests, index)
     exclusions, planned = Exclusions(problem, index, request), rest.as_planned()
     width = width_of(placement, request.traits.dim, problem.cluster)
-    chosen = Alternative(placement.sharding_type, placement.compute_kernel, width, planned)
+    taken = (placement.sharding_type, placement.compute_kernel, width, placement.load_factor)
+    chosen = Alternative(*taken[:3], planned, load_factor=placement.load_factor)
 
     others = []
     for pair in PAIRS:
@@ -63,10 +66,10 @@ def survey_of(result: Result, usage: Usage, index: int) -> Survey:
             others.append(Alternative(*pair, None, None, against))
         (candidates,) = priced([unruled(request)], [options], problem.cluster)
         for option, candidate in zip(options, candidates, strict=True):
-            if placement.blocks or (*pair, option.width) != chosen[:3]:
+            if placement.blocks or option != taken:
                 exclusion = against or exclusions.of_option(option, candidate)
                 swap = rest.with_candidate(candidate)
-                others.append(Alternative(*pair, option.width, swap, exclusion))
+                others.append(Alternative(*pair, option.width, swap, exclusion, option.load_factor))
     rule = problem.entries[index].rule
     values = rule.model_dump(mode="json", exclude_none=True)
     origins = {name: (one.key, one.place or None) for name, one in exclusions.sources.items()}

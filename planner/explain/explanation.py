@@ -126,6 +126,7 @@ def _record(one: Alternative, chosen: bool) -> dict[str, Any]:
         "sharding_type": one.sharding_type,
         "compute_kernel": one.kernel,
         "width": one.width,
+        "load_factor": one.load_factor,
         "status": "chosen" if chosen else "excluded" if why else "allowed",
         "num_shards": len(swap.ranks) if swap else None,
         **{name: getattr(swap, name, None) for name in _FIGURES},

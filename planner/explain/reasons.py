@@ -23,7 +23,8 @@ class _Priced(NamedTuple):
 
 def named(one: Alternative, survey: Survey) -> str:
     whole = one.width == survey.result.problem.entries[survey.table].table.embedding_dim
-    return one.choice if whole or one.width is None else f"{one.choice} at width {one.width}"
+    text = one.choice if whole or one.width is None else f"{one.choice} at width {one.width}"
+    return f"{text} with a {one.load_factor * 100:g}% cache" if one.load_factor else text
 
 
 def reasons_of(survey: Survey) -> list[str]:

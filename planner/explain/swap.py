@@ -67,6 +67,7 @@ class Rest:
                 sharding_type=candidate.sharding_type,
                 compute_kernel=candidate.kernel,
                 ranks=ranks,
+                load_factor=candidate.load_factor,
             )
         )
         if not self._neighbours.accept(candidate, ranks):
@@ -104,6 +105,8 @@ class Rest:
         span, pieces, cluster = candidate.span, candidate.pieces, self._cluster
         nth = np.arange(1, pieces + 1)
         piece_ms = np.array(candidate.ms)[self._speeds]
+        if candidate.block_ms is not None:
+            piece_ms = candidate.block_ms[self._speeds, np.arange(cluster.world_size) % span]
         ends = (self._ms[:, None] + piece_ms[:, None] * nth).reshape(-1, span, pieces).max(axis=1)
         allowed = self._open & np.isin(
             np.arange(cluster.world_size), list(self._neighbours.shelter(candidate))

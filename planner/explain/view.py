@@ -62,7 +62,7 @@ def _rules(survey: Survey) -> str:
 
 
 def _listing(survey: Survey) -> Listing:
-    """Shows each type and kernel at its best width, and leaves out twins of equal cost."""
+    """Shows each type and kernel at its best width and cache, without twins of equal cost."""
     allowed = [(one, one.swap) for one in survey.others if one.swap and not one.exclusion]
     shown, seen = [(survey.chosen, survey.planned)], set[object]()
     for one, swap in allowed:
@@ -95,7 +95,8 @@ def _listing(survey: Survey) -> Listing:
 def _row(one: Alternative, swap: Swap, mark: str) -> list[str]:
     times = [format_ms(swap.shard_ms), format_ms(swap.total_ms)]
     sizes = [format_size(swap.device_bytes), format_size(swap.host_bytes)]
-    return [one.choice + mark, str(one.width), *times, *sizes, format_ms(swap.step_ms)]
+    cache = f" {one.load_factor * 100:g}%" if one.load_factor else ""
+    return [one.choice + cache + mark, str(one.width), *times, *sizes, format_ms(swap.step_ms)]
 
 
 def _excluded(survey: Survey) -> list[str]:

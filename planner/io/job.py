@@ -103,6 +103,7 @@ class _Reader:
             "rules": self._rules,
             "constraints": self._rules,
             "options": self._options,
+            "statistics": self._statistics,
         }
         for key in filter(given.__contains__, readers):
             argument = "constraints" if key == "rules" else key
@@ -120,6 +121,13 @@ class _Reader:
             )
         self.job.files.append(path)
         return path
+
+    def _statistics(self, node: Node) -> Path:
+        """It need not exist yet: the job may be what they are collected for."""
+        if node.text is None:
+            raise InputError("expected the path of a file from Statistics.to_json().")
+        self.job.files.append(path_from(self.path.parent, node.text))
+        return self.job.files[-1]
 
     def _hardware(self, node: Node) -> Any:
         if not isinstance(node.value, list):

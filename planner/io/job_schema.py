@@ -56,6 +56,7 @@ def json_schema() -> _Schema:
         "rules": rules | {"description": "A rule for each table name, qualified name or glob."},
         "constraints": rules | {"description": "Another name for rules."},
         "options": _ref("SolveOptions"),
+        "statistics": _TEXT | {"description": "The path of a file from Statistics.to_json()."},
     }
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",

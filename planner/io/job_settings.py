@@ -61,5 +61,6 @@ JOB_KEYS = (
     "rules",
     "constraints",
     "options",
+    "statistics",
     *Settings.model_fields,
 )

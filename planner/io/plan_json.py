@@ -9,7 +9,7 @@ from pydantic import Field, ValidationError
 
 from constraints.errors import InputError, bulleted
 from constraints.schema import Frozen, describe
-from constraints.text_file import read_text
+from planner.io.stored_json import laid_out, parse
 from planner.options import SolveOptions
 from planner.problem import Problem
 from planner.result import Placement, PolicyOutcome, Result
@@ -17,7 +17,6 @@ from planner.verify import classed_faults
 from planner.verify.imported import faults_in
 
 FORMAT_VERSION: Final = 2
-_MOST_MIB = 512
 _EDITED = "The file was edited after it was saved, so its lower bound no longer counts."
 
 
@@ -63,7 +62,7 @@ def dumps(result: Result, step_ms: float) -> str:
         "options": result.options.model_dump(mode="json"),
         **({"policy": _plain(result.policy)} if result.policy else {}),
     }
-    return _laid_out({**document, "checksum": _digest(document)}, "") + "\n"
+    return laid_out({**document, "checksum": _digest(document)}) + "\n"
 
 
 def _audit(result: Result) -> dict[str, Any]:
@@ -72,14 +71,8 @@ def _audit(result: Result) -> dict[str, Any]:
 
 def load(text_or_path: str | bytes | os.PathLike[str]) -> Result:
     """Reads a plan and verifies it again."""
-    source, document = _parse(text_or_path)
-    version = document.get("format_version") if isinstance(document, dict) else None
-    if type(version) is int and version > FORMAT_VERSION:
-        raise InputError(
-            f"{source} has format_version {version}, which is newer than this shardplan reads "
-            f"({FORMAT_VERSION}). Upgrade shardplan."
-        )
-    if version is None:
+    source, document = parse(text_or_path, FORMAT_VERSION, "Restore it, or plan again")
+    if not isinstance(document, dict) or document.get("format_version") is None:
         raise InputError(f"{source} has no format_version, so it is not from Plan.to_json().")
     try:
         file = PlanFile.model_validate(document)
@@ -109,35 +102,6 @@ def was_edited(result: Result) -> bool:
     return _EDITED in result.warnings
 
 
-def _parse(given: str | bytes | os.PathLike[str]) -> tuple[str, Any]:
-    text: str | bytes
-    if isinstance(given, bytes):
-        source, text = "The JSON text", given
-    elif (
-        isinstance(given, str)
-        and given.lstrip("\ufeff \t\r\n")[:1] in "{["
-        and not os.path.exists(given)
-    ):
-        source, text = "The JSON text", given.lstrip("\ufeff")
-    elif isinstance(given, str | os.PathLike):
-        source, text = os.fspath(given), read_text(given, _MOST_MIB)
-    else:
-        raise InputError(f"from_json takes JSON text or a path, not a {type(given).__name__}.")
-    try:
-        return source, json.loads(text, object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{source} is damaged: {error}. Restore it, or plan again.") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"the key {key!r} appears twice")
-        found[key] = value
-    return found
-
-
 def _plain(model: Frozen) -> dict[str, Any]:
     """Defaults are left out, so a field added later changes no fingerprint."""
     return model.model_dump(mode="json", exclude_defaults=True)
@@ -147,14 +111,3 @@ def _digest(value: Any) -> str:
     # Tools that reformat JSON turn 1.0 into 1, so all numbers count as floats.
     canonical = json.dumps(json.loads(json.dumps(value), parse_int=float), sort_keys=True)
     return hashlib.sha256(canonical.encode()).hexdigest()[:32]
-
-
-def _laid_out(value: Any, indent: str) -> str:
-    """One line for each table, so that a diff shows which ones changed."""
-    inner = indent + "  "
-    if isinstance(value, dict) and value:
-        items = [f"{inner}{json.dumps(key)}: {_laid_out(value[key], inner)}" for key in value]
-        return "{\n" + ",\n".join(items) + f"\n{indent}}}"
-    if isinstance(value, list) and value and isinstance(value[0], dict | str):
-        return "[\n" + ",\n".join(inner + json.dumps(item) for item in value) + f"\n{indent}]"
-    return json.dumps(value)

@@ -10,8 +10,9 @@ from planner.cost.batch import Ints
 from planner.cost.overlap import matching_tables, moved_elements
 from planner.result import Result, shard_array
 from planner.table import Table
+from planner.traits import traits_of
 
-Kind = Literal["added", "removed", "resized", "resharded", "moved"]
+Kind = Literal["added", "removed", "resized", "resharded", "moved", "recached"]
 
 
 class Change(NamedTuple):
@@ -49,10 +50,20 @@ def _change(old: Result, old_index: int, new: Result, new_index: int) -> Change 
         kind = "resharded"
     elif before.ranks != after.ranks:
         kind = "moved"
+    elif before.load_factor != after.load_factor and (
+        load_factor_of(old, old_index) != load_factor_of(new, new_index)
+    ):
+        kind = "recached"
     else:
         return None
     moved_bytes = moved_elements(old_shards, shards) * DTYPE_BYTES[table.dtype]
     return Change(kind, old_index, new_index, moved_bytes)
+
+
+def load_factor_of(result: Result, index: int) -> float:
+    """The solver's choice, or else the table's own."""
+    alone = result.problem.model_copy(update={"entries": (result.problem.entries[index],)})
+    return result.placements[index].load_factor or traits_of(alone)[0].load_factor
 
 
 def _laid_out(result: Result, index: int) -> tuple[Table, Ints]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from hardware_profiles.units import format_size
-from planner.report.changes import Change
+from planner.report.changes import Change, load_factor_of
 from planner.report.view import Listing, View
 from planner.report.wording import choice_of, counted, format_ms, ranges
 from planner.result import Result
@@ -76,6 +76,8 @@ def _described(old: Result, new: Result, change: Change) -> list[str]:
         elif len(kernels) > 1:
             what = placement.compute_kernel if one_type else choice_of(placement)
         cells.append(f"{what} on {ranges(placement.ranks, _RANKS_WIDTH)}")
+    if change.kind == "recached":
+        cells = [f"a {load_factor_of(r, i) * 100:g}% cache" for r, i in sides if i is not None]
     blank_old, blank_new = [""] * (change.old is None), [""] * (change.new is None)
     label = found[-1][0].label
     return [label, change.kind, *blank_old, *cells, *blank_new, format_size(change.moved_bytes)]

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from planner.cost.batch import Floats, Ints
+from planner.cost.shared_caches import pooled_miss_rates
 from planner.cost.usage import Usage
 from planner.report.pools import pools_of
 from planner.result import Result, Shard
@@ -14,7 +15,8 @@ from planner.result import Result, Shard
 def shards_frame(result: Result, usage: Usage) -> pd.DataFrame:
     names = _choices(result).iloc[usage.tables].reset_index(drop=True)
     shapes = pd.DataFrame(usage.shards, columns=list(Shard._fields))
-    return pd.concat([names, shapes, pd.DataFrame(_costs(usage))], axis=1)
+    figures = pd.DataFrame(_costs(usage) | _traffic(usage))
+    return pd.concat([names, shapes, figures], axis=1)
 
 
 def tables_frame(result: Result, usage: Usage) -> pd.DataFrame:
@@ -27,7 +29,14 @@ def tables_frame(result: Result, usage: Usage) -> pd.DataFrame:
         shard_columns=usage.shards[first_shards, Shard._fields.index("columns")],
         ranks=pd.Series([placement.ranks for placement in result.placements], dtype=object),
     )
-    return frame.join(pd.DataFrame(_costs(usage)).groupby(usage.tables).sum())
+    frame = frame.join(pd.DataFrame(_costs(usage)).groupby(usage.tables).sum())
+    if traffic := _traffic(usage):
+        # A tiny weight for a shard without ids, so that a table without any has a mean too.
+        weights = traffic.pop("ids") + 1e-12
+        frame["load_factor"] = traffic.pop("load_factor")[first_shards]
+        for name, rates in traffic.items():
+            frame[name] = usage.by_table(rates * weights) / usage.by_table(weights)
+    return frame
 
 
 def ranks_frame(result: Result, usage: Usage) -> pd.DataFrame:
@@ -69,6 +78,19 @@ def _choices(result: Result) -> pd.DataFrame:
         [(p.module, p.table, p.sharding_type, p.compute_kernel) for p in result.placements],
         columns=["module", "table", "sharding_type", "compute_kernel"],
     )
+
+
+def _traffic(usage: Usage) -> dict[str, Floats]:
+    """Only for a plan with statistics of skew. NaN stands for no cache, or for no curve."""
+    kinds, kind_of = usage.kinds, usage.kind_of
+    if not any(table.skew for table in kinds.traits):
+        return {}
+    return {
+        "ids": kinds.ids[kind_of],
+        "load_factor": np.where(kinds.cached, kinds.load_factor, np.nan)[kind_of],
+        "miss_rate": kinds.miss_rate[kind_of],
+        "pooled_miss_rate": pooled_miss_rates(usage),
+    }
 
 
 def _costs(usage: Usage) -> dict[str, Floats | Ints]:

@@ -97,4 +97,4 @@ def _differences(planned: Entry, actual: Entry) -> list[str]:
 
 def _merged(planned: Entry, actual: Entry) -> Entry:
     table = actual.table.model_copy(update={"pooling_factors": planned.table.pooling_factors})
-    return actual.model_copy(update={"table": table, "rule": planned.rule})
+    return actual.model_copy(update={"table": table, "rule": planned.rule, "skew": planned.skew})

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -71,14 +72,15 @@ def reserved_topology(
     # It reads only ParameterConstraints under bare names, so other rules are put in that form.
     by_name = {
         entry.table.name: ParameterConstraints(
-            pooling_factors=list(entry.rule.pooling_factors or (1.0,)),
+            pooling_factors=list(entry.rule.pooling_factors or entry.table.pooling_factors),
             batch_sizes=entry.rule.batch_sizes and list(entry.rule.batch_sizes),
         )
         for entry in problem.entries
     }
     for name, given in (constraints or {}).items():
         if name in by_name and isinstance(given, ParameterConstraints):
-            by_name[name] = given
+            # Its pooling factors are in there already, unless statistics stand in for none.
+            by_name[name] = replace(given, pooling_factors=by_name[name].pooling_factors)
     try:
         left = reservation.reserve(topology, problem.batch_size, module, list(sharders), by_name)
     except PlannerError as error:

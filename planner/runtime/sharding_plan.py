@@ -91,7 +91,8 @@ def _spec(placement: Placement, table: Traits, cluster: Cluster, device: Device)
 
 def _load_factor(table: Traits, placement: Placement) -> float | None:
     """Always stated for a cached table, which would otherwise take on its neighbours' factor."""
-    return table.load_factor if placement.compute_kernel == "fused_uvm_caching" else None
+    cached = placement.compute_kernel == "fused_uvm_caching"
+    return (placement.load_factor or table.load_factor) if cached else None
 
 
 def kernel_settings(entry: Entry, load_factor: float | None = None) -> dict[str, Any]:

@@ -66,6 +66,8 @@ class Layout:
         else:
             speed = space.speed_of_rank[start]
             ms = space.ms_by_rank(candidate) if span == space.world else candidate.ms[speed]
+            if candidate.block_ms is not None and span < space.world:
+                ms = candidate.block_ms[speed]
             self.ms[ranks] += sign * ms
             self.device[ranks] += sign * candidate.device.by_rank()
         if candidate.host.full:

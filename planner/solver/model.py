@@ -115,6 +115,9 @@ class Model:
             if candidate.host.full:
                 for index, size in enumerate(host_bytes(candidate, space).tolist()):
                     host[start // space.local + index].add(count, size)
+            if candidate.block_ms is not None:
+                self._add_uneven(piece, ticks, device)
+                continue
             if candidate.span == space.world >= _MANY_RANKS:
                 world_wide.append(piece)
                 continue
@@ -142,6 +145,15 @@ class Model:
             self._host_bytes[index] = used.expression() + int(rest.host[index])
             self.cp.add(self._host_bytes[index] <= int(space.host_room[index]))
         return ranks
+
+    def _add_uneven(self, piece: Piece, ticks: dict[int, _Sum], device: dict[int, _Sum]) -> None:
+        candidate, start, count = piece
+        ms = np.asarray(self._rest.space.ms_by_rank(candidate))[start : start + candidate.span]
+        by_rank = (ms / self.tick_ms).astype(np.int64).tolist()
+        for rank, size in enumerate(candidate.device.by_rank().tolist(), start):
+            ticks[rank].add(count, by_rank[rank - start])
+            device[rank].add(count, size)
+        self.total_ticks.add(count, sum(by_rank))
 
     def _add_world_wide(
         self, pieces: Sequence[Piece], ticks: dict[int, _Sum], device: dict[int, _Sum]

@@ -30,7 +30,8 @@ class PooledModel:
 
         step, shared, tallest = (cp.new_int_var(0, _TICKS, "") for _ in range(3))
         span, ms = relaxation.span[usable], relaxation.fastest_ms[usable] / step_ms
-        cp.add(self._total(relaxation.mean_ms[usable] / step_ms) <= step)
+        for mean_ms in (relaxation.mean_ms, *relaxation.other_means_ms):
+            cp.add(self._total(mean_ms[usable] / step_ms) <= step)
         cp.add(self._total(ms * (span == space.world)) == shared)
         cp.add(shared + tallest <= step)
         stacked = ms * np.ceil(relaxation.pieces[usable] * span / space.world)

@@ -13,10 +13,13 @@ import numpy as np
 
 from planner.candidates.candidate import Candidate
 from planner.cost.batch import Bools, Floats, Ints
+from planner.solver.hot_ranks import HotRanks
 from planner.solver.space import Space
 
 _BISECTIONS = 26
 _PRICE_RANGE = (1e-6, 1e7)
+# The shares of all weight to try on a hot rank.
+_TILTS = (0.004, 0.016, 0.06, 0.12, 0.25, 0.5, 0.75, 0.9, 0.99)
 # Float sums may err in their last digits, and a bound must not.
 SAFETY = 1 - 1e-9
 
@@ -57,6 +60,9 @@ class Relaxation:
         everywhere = self.span == space.world
         self.fastest_ms: Floats = by_speed.min(axis=0)
         self.shard_ms: Floats = np.where(everywhere, by_speed.max(axis=0), self.fastest_ms)
+        hot = HotRanks(space, by_speed, self.span, self.pieces) if space.has_hot_blocks else None
+        if hot:
+            hot.correct(self.fastest_ms, self.shard_ms)
         if any(menu.bonds for menu in space.menus):
             self.shard_ms = self.shard_ms * self.matrix(lambda c: _stacked(c, space.world))
         # No weighted mean of the ranks' loads exceeds the slowest. Faster ranks weigh more.
@@ -68,6 +74,10 @@ class Relaxation:
         )
         self._scale = float(np.where(self.offered, self.mean_ms, np.inf).min(axis=1) @ self.counts)
         self._switches = self._switch_values()
+        # Under other weights of the ranks. Each bounds the step as `mean_ms` does.
+        self.other_means_ms: list[Floats] = []
+        if hot:
+            self._tilt(hot, (speed / (speed @ ranks))[space.speed_of_rank])
 
     def matrix(self, read: Callable[..., float]) -> Floats:
         menus = self._space.menus
@@ -125,6 +135,23 @@ class Relaxation:
         step_ms /= SAFETY
         relaxed = self.solve(self.shard_ms <= step_ms)
         return self.offered if relaxed is None else relaxed.bounds_ms <= step_ms
+
+    def _tilt(self, hot: HotRanks, weights: Floats) -> None:
+        """Moves weight onto the hot ranks for as long as that raises the bound."""
+
+        def bound_with(tried: Floats) -> float:
+            self.mean_ms = hot.mean_ms(tried)
+            relaxed = self.solve(self.offered)
+            return np.inf if relaxed is None else relaxed.bound_ms
+
+        best_ms = bound_with(weights)
+        self.other_means_ms = [self.mean_ms, *map(hot.mean_ms, hot.focuses())]
+        for focus in hot.focuses():
+            for tried in [(1 - tilt) * weights + tilt * focus for tilt in _TILTS]:
+                if (bound_ms := bound_with(tried)) <= best_ms:
+                    break
+                best_ms, weights = bound_ms, tried
+        self.mean_ms = hot.mean_ms(weights)
 
     def _used(self, sizes: Floats, costs: Floats) -> float:
         self.cells_read += costs.size

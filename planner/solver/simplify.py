@@ -3,6 +3,7 @@
 from collections import Counter
 
 from planner.candidates.candidate import Candidate
+from planner.solver.caches import fit_caches
 from planner.solver.engine import SOLVED
 from planner.solver.layout import Layout
 from planner.solver.model import Model
@@ -19,6 +20,8 @@ def simplify(state: State) -> None:
     one_table_at_a_time(state, state.best)
     if variables <= SMALL_MODEL and not state.engine.out_of_time():
         _all_at_once(state)
+    fit_caches(state.best, state.everything.tables)
+    state.replace({}, {})
 
 
 def one_table_at_a_time(state: State, layout: Layout, offloading_first: bool = True) -> None:

@@ -62,7 +62,7 @@ def _scores(layout: Layout, candidate: Candidate, taken: list[int], ms_per_byte:
 def _free_after(layout: Layout, candidate: Candidate) -> Ints:
     sites = layout.space.world // candidate.span
     free = layout.space.device_room - layout.device
-    if candidate.device.full_count == candidate.span:
+    if candidate.device.full_count == candidate.span and candidate.device.uneven is None:
         free -= candidate.device.full
     else:
         free.reshape(sites, -1)[:] -= candidate.device.by_rank()

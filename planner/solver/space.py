@@ -26,6 +26,7 @@ class Space:
         self.menus, self._cluster = menus, cluster
         self.in_order = in_order
         self.has_empty_shards = any(c.leaves_empty for menu in menus for c in menu.candidates)
+        self.has_hot_blocks = any(c.block_ms is not None for m in menus for c in m.candidates)
         self.row_of = {menu: row for row, menu in enumerate(menus)}
         menu_of = {table: menu for menu in menus for table in menu.tables}
         self.menu_of = [menu_of[table] for table in range(len(menu_of))]
@@ -46,8 +47,7 @@ class Space:
         """Another space's choices, in this one's candidates. None if it lacks one of them."""
         found = []
         for menu, (old, starts) in zip(self.menu_of, choices, strict=True):
-            option = (old.sharding_type, old.kernel, old.width)
-            same = [c for c in menu.candidates if (c.sharding_type, c.kernel, c.width) == option]
+            same = [candidate for candidate in menu.candidates if candidate.option == old.option]
             if not same:
                 return None
             found.append(Choice(same[0], starts))
@@ -64,7 +64,10 @@ class Space:
         return tighter
 
     def ms_by_rank(self, candidate: Candidate) -> Floats | float:
-        """One number where all ranks are equally fast."""
+        """What a piece adds to a rank that it covers. One number where that is always the same."""
+        if candidate.block_ms is not None:
+            blocks = np.arange(self.world) % candidate.span
+            return np.asarray(candidate.block_ms[self.speed_of_rank, blocks])
         if len(candidate.ms) == 1:
             return candidate.ms[0]
         return np.take(candidate.ms, self.speed_of_rank)

@@ -121,7 +121,7 @@ class Variables:
     def _sites(self, candidate: Candidate, tables: int) -> dict[int, int]:
         """The ranks at which a piece can start, and the most pieces that fit there."""
         space, scope, span = self._rest.space, self._scope, candidate.span
-        if min(candidate.ms) > self._ceiling_ms:
+        if min(candidate.ms) > self._ceiling_ms and candidate.block_ms is None:
             return {}
         if span == 1:
             starts = np.array(scope.ranks, dtype=np.int64)
@@ -132,8 +132,9 @@ class Variables:
         if candidate.bonds:
             starts = starts[self._rest.groups.open_sites(candidate)[starts // span]]
         ranks = starts[:, None] + np.arange(span)
-        ms = np.maximum(np.array(candidate.ms)[space.speed_of_rank[ranks]], 1e-12)
-        by_time = (self._ceiling_ms - self._rest.ms[ranks]) / ms
+        speeds, uneven = space.speed_of_rank[ranks], candidate.block_ms
+        ms = np.array(candidate.ms)[speeds] if uneven is None else uneven[speeds, np.arange(span)]
+        by_time = (self._ceiling_ms - self._rest.ms[ranks]) / np.maximum(ms, 1e-12)
         needs = candidate.device.by_rank()
         by_memory = np.where(needs > 0, self._free_device[ranks] // np.maximum(needs, 1), np.inf)
         most = np.minimum(by_time, by_memory).min(axis=1, initial=tables * candidate.pieces)

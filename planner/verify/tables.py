@@ -20,6 +20,7 @@ def rule_checks(problem: Problem, placed: Placed, named_by_use: bool) -> dict[st
     offered = sharder.offered is None or kernel in sharder.offered.get(kind, ())
     unasked = kind in sharder.on_request and not (rule.sharding_types or named_by_use)
     refused = refused_fields(rule, problem.cluster)
+    sized, ruled = placed.placement.load_factor, rule.cache_params and rule.cache_params.load_factor
     return {
         f"the hardware does not allow its rule's {some_of(refused)}": bool(refused),
         "it has shards outside its rule's ranks": bool(rule.ranks)
@@ -27,6 +28,8 @@ def rule_checks(problem: Problem, placed: Placed, named_by_use: bool) -> dict[st
         "its rule does not allow this sharding type": kind not in (rule.sharding_types or [kind]),
         "its rule does not allow this kernel": kernel not in (rule.compute_kernels or [kernel]),
         "its shards are narrower than its min_partition": min(placed.widths) < narrowest,
+        "only fused_uvm_caching takes a load_factor": bool(sized) and kernel != "fused_uvm_caching",
+        "its load_factor is not its rule's": bool(sized and ruled) and sized != ruled,
         "the sharder does not offer this choice": not offered or unasked,
         "in shardplan, data_parallel and the dense kernel go only with each other": (
             (kernel == "dense") != (kind == "data_parallel")

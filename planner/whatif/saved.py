@@ -16,6 +16,8 @@ from planner.hardware import read_hardware
 from planner.problem import Cluster, Problem
 from planner.reserve import RESERVED_SHARE, Reserve, compute_memory, reserve_in, reserve_of
 from planner.result import Result
+from planner.statistics.applied import with_statistics
+from planner.statistics.recorded import recorded_of
 
 RESERVED = ("reserved_device_memory", "reserved_host_memory")
 _LISTS = ("device_memory", "host_memory", "host_speeds")
@@ -97,7 +99,7 @@ class SavedJob(Arguments):
             # No model holds these tables to the optimizer that they were planned for.
             entries = [entry.model_copy(update={"optimizer": None}) for entry in inventory.entries]
             inventory = replace(inventory, entries=entries)
-        return problem_of(
+        problem = problem_of(
             inventory,
             cluster,
             saved.batch_size if self.batch_size is None else self.batch_size,
@@ -105,6 +107,9 @@ class SavedJob(Arguments):
             self._saved_rules() if self.constraints is None else self.constraints,
             self._saved_use(cluster) if self.use is None else self.use,
         )
+        if self.statistics is None:
+            return problem
+        return with_statistics(problem, recorded_of(self.statistics), notes)
 
     def reserve_for(self, problem: Problem, notes: list[str]) -> Reserve:
         if self.reserve is None:

@@ -40,7 +40,9 @@ class Moves:
         history = self._history
         change = 0
         if table in history.pasts and not history.is_as_before(table, candidate):
-            change = 1 + SHARDING_TYPES.index(candidate.sharding_type)
+            # A cache of another size is the least of changes.
+            reshaped = not history.has_old_shape(table, candidate)
+            change = 1 + SHARDING_TYPES.index(candidate.sharding_type) * reshaped
         return _PER_BYTE * history.needed_bytes(table, candidate) + change
 
     def in_best_order(self, table: int, choice: Choice) -> Choice:

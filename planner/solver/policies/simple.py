@@ -70,10 +70,12 @@ class Simple(Trade):
 
     def polished(self) -> Layout:
         self._tidy(self.best)
-        tables: dict[Candidate, list[int]] = defaultdict(list)
-        for table, choice in sorted(self.best.choices.items()):
-            tables[choice.candidate].append(table)
-        menus = [Menu(members, [candidate], []) for candidate, members in tables.items()]
+        # Each table keeps its choice, but for the size of its cache.
+        tables: dict[tuple[Candidate, ...], list[int]] = defaultdict(list)
+        for table, (chosen, _) in sorted(self.best.choices.items()):
+            offered = self.space.menu_of[table].candidates
+            tables[tuple(c for c in offered if c.shape == chosen.shape)].append(table)
+        menus = [Menu(members, list(sizes), []) for sizes, members in tables.items()]
         return self.fastest_in(State(self.space.with_menus(menus), self.engine, reports=False))
 
     def _tidy(self, layout: Layout) -> None:

@@ -6,6 +6,7 @@ from itertools import chain, count, product
 import numpy as np
 
 from planner.candidates.history import History
+from planner.solver.caches import fit_caches
 from planner.solver.engine import SOLVED, Engine
 from planner.solver.greedy import Greedy, Recipe
 from planner.solver.layout import FLOAT_SLACK, Layout, layout_of
@@ -40,7 +41,10 @@ class Stable(Trade):
         self._history, self._moves = history, Moves(history, keeps_state)
 
     def run(self) -> Layout:
-        choices = super().run().choices.items()
+        layout, history = super().run(), self._history
+        changed = [t for t, c in layout.choices.items() if not history.is_as_before(t, c.candidate)]
+        fit_caches(layout, changed)
+        choices = layout.choices.items()
         return layout_of(self.space, ((t, self._moves.in_best_order(t, c)) for t, c in choices))
 
     def score(self, layout: Layout) -> tuple[float, ...]:
@@ -104,26 +108,32 @@ class Stable(Trade):
             return better if better.step_ms <= ceiling_ms else layout
         return layout
 
-    def _old_choices(self) -> dict[int, Choice]:
-        """Those that the job still allows, on ranks that it still has."""
-        found: dict[int, Choice] = {}
-        for table, past in self._history.pasts.items():
-            for candidate in self.space.menu_of[table].candidates:
+    def _old_choices(self) -> dict[int, list[Choice]]:
+        """Those that the job still allows, on ranks that it still has.
+
+        A cache of another size moves no weights, so each size is one, the nearest first.
+        """
+        found: dict[int, list[Choice]] = {}
+        history = self._history
+        for table, past in history.pasts.items():
+            alike = (
+                c for c in self.space.menu_of[table].candidates if history.has_old_shape(table, c)
+            )
+            for candidate in sorted(alike, key=lambda c: abs(history.cache_change(table, c))):
                 span, world = candidate.span, self.space.world
                 starts = (0,) * candidate.pieces if span == world else past.starts
                 hosts = {start // self.space.local for start in starts}
                 if (
-                    self._history.is_as_before(table, candidate)
-                    and all(start % span == 0 and start < world for start in starts)
+                    all(start % span == 0 and start < world for start in starts)
                     and not (candidate.one_host and len(hosts) > 1)
                     and candidate not in self.space.set_aside
                 ):
-                    found.setdefault(table, Choice(candidate, tuple(sorted(starts))))
+                    found.setdefault(table, []).append(Choice(candidate, tuple(sorted(starts))))
         return found
 
     def _staying(
         self,
-        old: dict[int, Choice],
+        old: dict[int, list[Choice]],
         first: dict[int, Choice],
         time_share: float,
         memory_share: float,
@@ -134,14 +144,14 @@ class Stable(Trade):
         layout = layout_of(space, first.items())
 
         def worth(table: int) -> float:
-            candidate = old[table].candidate
-            saved = self._moves.most(table, candidate) - self._moves.cost(table, old[table])
+            candidate = old[table][0].candidate
+            saved = self._moves.most(table, candidate) - self._moves.cost(table, old[table][0])
             work_ms = max(candidate.ms) * candidate.shards + 1e-12
             return -saved / work_ms * (1 + noise * random.uniform(-1, 1))
 
         self.engine.work += _WORK_PER_TABLE * len(old)
         for table in sorted(old, key=worth):
-            candidate, starts = old[table]
+            candidate, starts = old[table][0]
             if not layout.agrees_with(candidate) or (
                 candidate.bonds
                 and not all(
@@ -150,14 +160,16 @@ class Stable(Trade):
                 )
             ):
                 continue
-            layout.add(table, old[table])
-            ranks = old[table].ranks()
-            device = (layout.device + layout.padding())[ranks]
-            if (
-                layout.ms[ranks].max() > self.ceiling_ms * time_share * FLOAT_SLACK
-                or (device > space.device_room[ranks] * memory_share).any()
-                or (layout.host > space.host_room).any()
-            ):
+            for choice in old[table]:
+                layout.add(table, choice)
+                ranks = choice.ranks()
+                device = (layout.device + layout.padding())[ranks]
+                if (
+                    layout.ms[ranks].max() <= self.ceiling_ms * time_share * FLOAT_SLACK
+                    and (device <= space.device_room[ranks] * memory_share).all()
+                    and (layout.host <= space.host_room).all()
+                ):
+                    break
                 layout.remove(table)
         return layout
 

@@ -1,0 +1,77 @@
+"""Miss rates once FBGEMM has pooled the caches of each kernel.
+
+The cached shards of one kernel on one rank get a single LRU cache, as large as theirs together.
+It evicts any row that has gone unused for some number of steps, the same for all of them (Che et
+al., 2002). So each holds what its own curve says at that age, and not what it was sized for.
+"""
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from planner.cost.batch import Floats, Ints, ShardBatch
+from planner.cost.memory import kernel_group
+from planner.cost.time import shard_times
+from planner.cost.usage import Usage
+from planner.skew import Skew
+
+_STEPS = np.geomspace(1e-4, 1e9, 256)
+_SHARES = np.concatenate([[0], np.geomspace(1e-7, 0.5, 120), 1 - np.geomspace(0.47, 1e-5, 60), [1]])
+
+
+def pool_numbers(usage: Usage) -> Ints:
+    """By shard: equal for those that share a cache, and -1 for those without one."""
+    numbers: dict[Hashable, int] = {}
+    batch = usage.kinds
+    groups = [
+        kernel_group(batch.traits[kind.table], kind.sharding_type, kind.kernel, kind.width)
+        for kind in batch.kinds
+    ]
+    group_of = np.array([numbers.setdefault(group, len(numbers)) for group in groups])
+    keys = group_of[usage.kind_of] * usage.world_size + usage.ranks
+    cached, pools = batch.cached[usage.kind_of], np.full(len(keys), -1)
+    pools[cached] = np.unique(keys[cached], return_inverse=True)[1]
+    return pools
+
+
+def pooled_miss_rates(usage: Usage) -> Floats:
+    """By shard. NaN for one without a cache, or without a curve."""
+    batch, pools = usage.kinds, pool_numbers(usage)
+    rates = np.full(len(pools), np.nan)
+    for pool in range(pools.max() + 1):
+        members = np.flatnonzero(pools == pool)
+        kinds = usage.kind_of[members]
+        rates[members] = batch.miss_rate[kinds]
+        if len(set(kinds.tolist())) == 1:
+            continue
+        held, misses = zip(*(_by_age(batch, kind) for kind in kinds.tolist()), strict=True)
+        slots = batch.rows[kinds] @ batch.load_factor[kinds]
+        age = np.interp(slots, np.sum(held, axis=0), _STEPS)
+        shared = [np.interp(age, _STEPS, curve) for curve in misses]
+        rates[members] = np.where(np.isnan(rates[members]), np.nan, shared)
+    return rates
+
+
+def step_ms_at(usage: Usage, miss_rates: Floats) -> float:
+    """The plan's step with these miss rates, by shard. NaN leaves a shard as it was priced."""
+    changed, batch = np.flatnonzero(~np.isnan(miss_rates)), usage.kinds
+    times = usage.times.total
+    if len(changed):
+        kinds = [batch.kinds[kind] for kind in usage.kind_of[changed].tolist()]
+        repriced = ShardBatch(kinds, batch.traits, batch.cluster)
+        repriced.miss_rate = miss_rates[changed]
+        hosts = usage.ranks[changed] // batch.cluster.local_world_size
+        times[changed] = shard_times(repriced, hosts).total
+    return float(usage.by_rank(times).max()) + usage.fixed_ms
+
+
+def _by_age(batch: ShardBatch, index: int) -> tuple[Floats, Floats]:
+    """The rows that a shard holds, and its miss rate, if rows are evicted after `_STEPS`."""
+    kind = batch.kinds[index]
+    skew = batch.traits[kind.table].skew or Skew()
+    misses = skew.miss_rate(_SHARES, kind.heat)
+    # A cache gains a row with each miss.
+    lookups = np.diff(_SHARES) * kind.rows / np.maximum((misses[1:] + misses[:-1]) / 2, 1e-12)
+    filled_after = np.concatenate([[0], lookups.cumsum()])
+    shares = np.interp(_STEPS * batch.ids[index], filled_after, _SHARES)
+    return shares * kind.rows, np.interp(shares, _SHARES, misses)

@@ -1,0 +1,69 @@
+"""Finds the ids in batches of any shape."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torchrec import KeyedJaggedTensor
+
+from constraints.errors import InputError
+from planner.statistics.collector import Lookup
+
+_DEEPEST = 6
+
+
+def lookups_of(batches: Any) -> Iterator[Iterator[Lookup]]:
+    single = isinstance(batches, KeyedJaggedTensor | Mapping | str | torch.nn.Module)
+    if single or not isinstance(batches, Iterable):
+        raise InputError(
+            f"batches must be a list or a loader of batches, not a {type(batches).__name__}. "
+            "Put a single batch in a list."
+        )
+    for index, batch in enumerate(batches):
+        found = {id(one): one for one in _jagged_in(batch, _DEEPEST)}
+        if not found:
+            raise InputError(
+                f"Batch {index} is a {type(batch).__name__} that holds no KeyedJaggedTensor. "
+                "Give the batches as the model gets them."
+            )
+        yield (lookup for one in found.values() for lookup in _lookups(one, index))
+
+
+def _jagged_in(value: Any, depth: int) -> Iterator[Any]:
+    if isinstance(value, KeyedJaggedTensor):
+        yield value
+    elif depth and not isinstance(value, torch.Tensor):
+        for part in _parts(value):
+            yield from _jagged_in(part, depth - 1)
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    if isinstance(value, Mapping):
+        return value.values()
+    if isinstance(value, list | tuple):
+        return value
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return list(getattr(value, "__dict__", {}).values())
+
+
+def _lookups(jagged: Any, batch: int) -> Iterator[Lookup]:
+    values, keys = jagged.values(), jagged.keys()
+    if not keys:
+        return
+    if values.is_meta or (values.numel() and values.is_floating_point()):
+        kind = "on the meta device" if values.is_meta else str(values.dtype)
+        raise InputError(f"Batch {batch}: the values of {keys[0]!r} are {kind}. Give integer ids.")
+    ids, bags = values.detach().cpu().long().numpy(), jagged.stride_per_key()
+    ends = jagged.offset_per_key()
+    if ends[-1] > len(ids):
+        raise InputError(
+            f"Batch {batch}: its lengths add up to {ends[-1]}, and it has {len(ids)} values. "
+            "Correct the lengths."
+        )
+    # With a batch size for each feature, the inverse indices lead back to the whole batch.
+    inverse = jagged.inverse_indices_or_none()
+    samples = max(bags) if inverse is None else inverse[1].shape[-1]
+    for index, key in enumerate(keys):
+        yield Lookup(key, ids[ends[index] : ends[index + 1]], bags[index], samples)

@@ -1,0 +1,1 @@
+"""Pooling factors and access skew, collected from real batches."""
