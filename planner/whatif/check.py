@@ -17,6 +17,7 @@ from planner.result import Result
 from planner.table import Table
 from planner.traits import traits_of
 from planner.verify import faults_of
+from planner.verify.imported import faults_in
 from planner.whatif.job import hardware_name, whole_number, with_profiles
 from planner.whatif.saved import RESERVED, SavedJob
 
@@ -76,7 +77,9 @@ def verdict_of(result: Result, settings: Mapping[str, Any]) -> Verdict:
         if old != new
     ]
     labels = [qualified(one.module, one.name) for one in added]
-    faults = [f"{label!r} is new, and has no place in the plan." for label in labels]
+    # shard() refuses an imported plan with faults, whatever it would be worth elsewhere.
+    faults = [fault.text for fault in faults_in(result)]
+    faults += [f"{label!r} is new, and has no place in the plan." for label in labels]
     faults += [f"{label!r} is in the plan, and no longer among the tables." for label in removed]
     faults += [_in_words(one) for one in changed if one["field"] not in _STATISTICS]
     # Removed tables stay for now, so that the plan's own rules still match.
@@ -96,6 +99,7 @@ def verdict_of(result: Result, settings: Mapping[str, Any]) -> Verdict:
         faults += faults_of(problem, [result.placements[i] for i in kept]) if kept else []
         if not faults:
             step_ms = usage_of(result.placements, traits_of(problem), problem.cluster).step_ms
+    faults = list(dict.fromkeys(faults))
     planned_ms = usage_of(result.placements, traits_of(saved), saved.cluster).step_ms
     return Verdict(hardware_name(job), labels, removed, changed, faults, planned_ms, step_ms, notes)
 

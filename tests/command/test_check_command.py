@@ -4,6 +4,7 @@ import pytest
 
 from planner import InputError, Plan, Table, plan
 from support.command import shardplan
+from support.jobs import gpu, placed, problem_for, sized, unverified
 
 HEADER = "name,num_embeddings,embedding_dim,pooling_factor\n"
 USERS, COUNTRY = "users,140000000,128,1\n", "country,200,16,1\n"
@@ -78,6 +79,17 @@ def test_a_jobs_new_rule_fails(folder):
     (folder / "job.yaml").write_text("tables: tables.csv\nrules: {users: table_wise}")
     done = shardplan("check plan.json job.yaml")
     assert (done.code, "'users'" in done.out) == (5, True)
+
+
+@pytest.mark.parametrize(("gib", "code"), [(10, 0), (20, 5)])
+def test_an_imported_plan_fails_if_it_has_faults(gib, code):
+    table = sized("a", gib)
+    result = unverified(problem_for([table], gpu(16)), [placed(table, "table_wise", [0])])
+    imported = Plan(result.model_copy(update={"imported": True}))
+    imported.to_json("imported.json")
+    for more in ("", "--hardware h200"):
+        done = shardplan(f"check imported.json {more} --json")
+        assert (done.code, done.json["faults"]) == (code, imported.faults)
 
 
 def test_tables_without_a_module_match_those_of_a_model():
