@@ -96,10 +96,11 @@ def _by_count(job: Arguments, most: int, global_batch_size: int | None) -> dict[
         )
     if job.local_world_size is not None:
         local = whole_number("local_world_size", job.local_world_size, MOST_RANKS)
+    elif job.hardware is not None:
+        # Not the launcher's, if this runs in a job.
+        job = replace(job, local_world_size=local)
     return {
-        count: with_batch_split(
-            replace(job, world_size=count, local_world_size=min(count, local)), global_batch_size
-        )
+        count: with_batch_split(replace(job, world_size=count), global_batch_size)
         for count in range(1, most + 1)
         if count < local or count % local == 0
     }

@@ -20,12 +20,13 @@ _Job = TypeVar("_Job", bound=Arguments)
 
 
 def job_of(given: Any, settings: Mapping[str, Any], caller: str) -> Arguments:
-    """`given` is what `plan()` takes as tables, a `Plan` or a plan's file."""
+    """`given` is what `plan()` takes as tables, a `Plan`, or a plan's JSON text or file."""
     for name in settings:
         if name not in _SETTINGS:
             raise InputError(f"{caller} takes no {name!r}. {suggestion(name, _SETTINGS)}")
     settings = {name: value for name, value in settings.items() if value is not None}
-    if isinstance(given, str | os.PathLike) and is_plan_file(given):
+    is_text = isinstance(given, str) and given.lstrip().startswith("{") and "\n" in given
+    if is_text or (isinstance(given, str | os.PathLike) and is_plan_file(given)):
         given = Plan.from_json(given)
     if isinstance(given, Plan):
         if "sharders" in settings:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from planner import InputError, Plan, Rule, Table, plan, sweep
+from planner import InputError, Plan, Rule, Table, fewest_devices, plan, sweep
 from support.jobs import QUICK, gpu, sized
 
 TABLES = [sized("big", 20, pooling_factors=8), sized("a[1]", 2), Table("tiny", 100, 64)]
@@ -48,6 +48,8 @@ def test_what_the_file_does_not_hold_is_said_to_be_assumed():
     made = plan(TABLES, gpu(80, name="mine"), world_size=2, reserve="20GiB", options=QUICK)
     assert any("reserve as 25% of memory" in one for one in varied(made, CHANGES[2]).warnings)
     assert any("no more than the plan's 2" in one for one in varied(made, CHANGES[0]).warnings)
+    grown = fewest_devices(made.to_json(), reserve="72GiB")
+    assert (grown.world_size, "no more than the plan's 2" in grown.warnings[0]) == (4, True)
     told = sweep(made, "h200", over={"world_size": [16]}, reserve="20GiB").plans[0]
     assert told == plan(TABLES, "h200", world_size=16, reserve="20GiB", options=QUICK)
 
