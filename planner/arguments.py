@@ -78,7 +78,7 @@ class Arguments:
         inventory = _read_tables(read.tables, read.sharders, cluster.device)
         batch_size = DEFAULT_BATCH_SIZE if read.batch_size is None else read.batch_size
         problem = problem_of(
-            inventory, cluster, batch_size, _optimizer(read.optimizer), read.constraints, read.use
+            inventory, cluster, batch_size, optimizer_of(read.optimizer), read.constraints, read.use
         )
         if read.statistics is not None:
             problem = with_statistics(problem, recorded_of(read.statistics), notes)
@@ -165,7 +165,7 @@ def _table(item: Any) -> Table:
     return read_config(item)
 
 
-def _optimizer(given: Any) -> Optimizer | None:
+def optimizer_of(given: Any) -> Optimizer | None:
     """Takes a name, an optimizer class or an `EmbOptimType`."""
     if given is None:
         return None

@@ -22,6 +22,7 @@ def check(
     reserve: Annotated[
         str | None, flags.option("AMOUNT", "Memory kept for all but the tables, as 20% or 12GiB.")
     ] = None,
+    statistics: flags.Statistics = None,
     as_json: flags.Json = False,
 ) -> None:
     """Check a saved plan against today's tables or other hardware.
@@ -50,6 +51,7 @@ def check(
         optimizer=optimizer,
         batch_size=batch_size,
         reserve=reserve,
+        statistics=statistics,
     )
     verdict = verdict_of(result, {**job.arguments, "notes": job.notes})
     if as_json:

@@ -56,7 +56,7 @@ def plan(
         keep_optimizer_state=keep_optimizer_state,
         statistics=statistics,
     )
-    check_outputs([*job.files, *filter(None, [statistics])], output=output, html=html)
+    check_outputs(job.files, output=output, html=html)
     # The file itself, so that its warnings are the plan's.
     job.arguments["tables"] = file
     result = api.plan(**job.arguments, progress=shows_progress(progress))

@@ -45,6 +45,7 @@ def sweep(
     policy: flags.Policy = None,
     slowdown: flags.Slowdown = None,
     previous: flags.Previous = None,
+    statistics: flags.Statistics = None,
     time_limit: flags.TimeLimit = None,
     effort: flags.Effort = None,
     progress: flags.Progress = None,
@@ -99,6 +100,7 @@ def sweep(
         reserve=reserve,
         slowdown=slowdown,
         previous=previous,
+        statistics=statistics,
         **fixed,
     )
     if "hardware" in axes:

@@ -70,12 +70,7 @@ def verdict_of(result: Result, settings: Mapping[str, Any]) -> Verdict:
         tables, notes = read.tables, [*notes, *read.notes]
     matched, added = _matched(saved.entries, tables)
     removed = [entry.label for index, entry in enumerate(saved.entries) if index not in matched]
-    changed = [
-        {"table": saved.entries[index].label, "field": name, "old": old, "new": new}
-        for index, table in matched.items()
-        for (name, old), (_, new) in zip(saved.entries[index].table, table, strict=True)
-        if old != new
-    ]
+    changed = _changes(saved.entries, matched)
     labels = [qualified(one.module, one.name) for one in added]
     # shard() refuses an imported plan with faults, whatever it would be worth elsewhere.
     faults = [fault.text for fault in faults_in(result)]
@@ -94,6 +89,8 @@ def verdict_of(result: Result, settings: Mapping[str, Any]) -> Verdict:
         faults += resized
     else:
         problem, kept = _todays_problem(job, notes), sorted(matched)
+        # Again, because statistics replace the pooling factors that the tables state.
+        changed = _changes(saved.entries, {i: problem.entries[i].table for i in matched})
         faults += _optimizer_faults(saved, problem)
         problem = problem.model_copy(update={"entries": tuple(problem.entries[i] for i in kept)})
         faults += faults_of(problem, [result.placements[i] for i in kept]) if kept else []
@@ -144,6 +141,15 @@ def _matched(
             }
             matched[index] = table.model_copy(update=known)
     return matched, added
+
+
+def _changes(entries: Sequence[Entry], matched: Mapping[int, Table]) -> list[dict[str, Any]]:
+    return [
+        {"table": entries[index].label, "field": name, "old": old, "new": new}
+        for index, table in matched.items()
+        for (name, old), (_, new) in zip(entries[index].table, table, strict=True)
+        if old != new
+    ]
 
 
 def _rank_faults(was: Cluster, job: SavedJob) -> list[str]:

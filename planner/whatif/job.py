@@ -12,6 +12,7 @@ from planner.hardware import as_profiles
 from planner.io.job_flags import is_plan_file
 from planner.planned import Plan
 from planner.problem import MOST_RANKS
+from planner.statistics.recorded import recorded_of
 from planner.whatif.saved import SavedJob
 
 _SETTINGS = [one.name for one in fields(Arguments) if one.name not in ("tables", "notes")]
@@ -35,6 +36,8 @@ def job_of(given: Any, settings: Mapping[str, Any], caller: str) -> Arguments:
     else:
         tables = list(given) if isinstance(given, Iterator) else given
         job = Arguments(tables, **settings).with_files_read()
+    if job.statistics is not None:
+        job = replace(job, statistics=recorded_of(job.statistics))
     return replace(job, options=checked_options(job.options), previous=result_of(job.previous))
 
 

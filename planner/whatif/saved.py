@@ -9,7 +9,7 @@ from constraints.use import use_of
 from constraints.vocabulary import OFFLOADED_KERNELS
 from hardware_profiles.catalogue import load_profile, profile_names
 from hardware_profiles.units import format_size
-from planner.arguments import Arguments, Prepared, _optimizer
+from planner.arguments import Arguments, Prepared, optimizer_of
 from planner.assemble import Inventory, checked_cluster, problem_of
 from planner.diagnosis import Origins
 from planner.hardware import read_hardware
@@ -86,7 +86,7 @@ class SavedJob(Arguments):
         return max(built_in, was.local_world_size)
 
     def problem_on(self, cluster: Cluster, notes: list[str]) -> Problem:
-        saved, optimizer = self.saved, _optimizer(self.optimizer)
+        saved, optimizer = self.saved, optimizer_of(self.optimizer)
         inventory = Inventory(
             list(self.tables),
             saved.pooled_sharder,

@@ -1,5 +1,8 @@
 """`shardplan check`."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 
 from planner import InputError, Plan, Table, plan
@@ -71,6 +74,25 @@ def test_it_agrees_with_plan_check_where_memory_is_tight(folder, gib):
     else:
         with pytest.raises(InputError):
             Plan.from_json("plan.json").check("mine.yaml")
+
+
+def test_statistics_reach_check_and_sweep_and_a_plan_keeps_them(folder):
+    shutil.copy(Path(__file__).parents[1] / "samples" / "statistics-v1.json", "seen.json")
+    (folder / "user.csv").write_text(HEADER + "user,20000,64,30\n")
+    job = "user.csv --hardware l4 --world-size 2 --use rw:fused"
+    shardplan(f"plan {job} -o stated.json")
+    step_ms = shardplan(f"plan {job} --statistics seen.json -o measured.json --json").json[
+        "step_ms"
+    ]
+
+    stale = shardplan("check stated.json --statistics seen.json --json").json
+    assert (stale["step_ms"], stale["changed"][0]["old"]) == (step_ms, [30])
+    same = shardplan("check measured.json user.csv --statistics seen.json --json").json
+    assert (same["step_ms"], same["changed"]) == (step_ms, [])
+    for source in ("measured.json", "stated.json --statistics seen.json"):
+        swept = shardplan(f"sweep {source} --over world_size=2 --json").json
+        assert swept["points"][0]["step_ms"] == step_ms
+    assert shardplan(f"plan {job} --statistics seen.json -o seen.json").code == 2
 
 
 def test_a_jobs_new_rule_fails(folder):
