@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INPUTS := pyproject.toml $(wildcard requirements/*.txt)
 
-.PHONY: install demo test lint test-next bench notebooks schema
+.PHONY: install demo test lint test-next bench bench-clock notebooks schema
 
 install: .venv/installed
 
@@ -33,6 +33,10 @@ bench: install
 notebooks: install
 	rm -rf notebooks/build
 	OMP_NUM_THREADS=1 $(BIN)/python notebooks/execute.py notebooks/*.ipynb
+
+# About 9 minutes, calibration included. Keep the machine otherwise idle.
+bench-clock: install
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.clock
 
 schema: install
 	$(BIN)/python -c "import json; from planner.io.plan_json import json_schema; \

@@ -25,7 +25,7 @@ OURS = "shardplan"
 # torchrec's planner as it comes, with min_partition=32, and with its DynamicProgrammingProposer.
 SETTINGS = ("default", "narrow", "dynamic")
 
-_OPTIMIZERS = {
+OPTIMIZERS = {
     "sgd": torch.optim.SGD,
     "adagrad": torch.optim.Adagrad,
     "adam": torch.optim.Adam,
@@ -110,7 +110,7 @@ def _model(job: Job) -> torch.nn.Module:
         for table in job.tables
     ]
     model = torch.nn.Sequential(EmbeddingBagCollection(configs, device=torch.device("meta")))
-    _apply_optimizer_in_backward(_OPTIMIZERS[job.optimizer], model.parameters(), {"lr": 0.1})
+    _apply_optimizer_in_backward(OPTIMIZERS[job.optimizer], model.parameters(), {"lr": 0.1})
     return model
 
 

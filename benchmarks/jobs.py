@@ -38,7 +38,7 @@ def published_jobs() -> dict[str, Job]:
         return {
             row["name"]: Job(
                 name=row["name"],
-                tables=_workload(row["workload"]),
+                tables=workload(row["workload"]),
                 world=int(row["world"]),
                 local=int(row["local"]),
                 device_gib=float(row["device_gib"]),
@@ -95,7 +95,7 @@ def generated_job(
     )
 
 
-def _workload(name: str) -> list[Table]:
+def workload(name: str) -> list[Table]:
     """A file of runs of equal tables, or `unlike-N` for N generated ones."""
     if name.startswith("unlike-"):
         count = int(name.removeprefix("unlike-"))

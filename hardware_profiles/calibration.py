@@ -39,10 +39,69 @@ class Links(Frozen):
     error: FitError | None = None
 
 
+class Terms(Frozen):
+    """Nanoseconds for each thing that `planner/cost/terms.py` counts in a training step."""
+
+    # On every rank, whatever the plan.
+    step: Amount = 0.0
+    collection: Amount = 0.0
+    table: Amount = 0.0
+    batch_id: Amount = 0.0
+    batch_output: Amount = 0.0
+    # On every rank, for each sharding type that a collection uses.
+    exchanged_type: Amount = 0.0
+    replicated_type: Amount = 0.0
+    column_type: Amount = 0.0
+    row_type: Amount = 0.0
+    host_type: Amount = 0.0
+    sequence_type: Amount = 0.0
+    # A shard's time in FBGEMM's kernels.
+    shard: Amount = 0.0
+    bag: Amount = 0.0
+    id: Amount = 0.0
+    weighted_id: Amount = 0.0
+    read: Amount = 0.0
+    weighted_read: Amount = 0.0
+    write: Amount = 0.0
+    sequence_write: Amount = 0.0
+    cold_row: Amount = 0.0
+    cold_read: Amount = 0.0
+    update: Amount = 0.0
+    stateful_row: Amount = 0.0
+    element_state: Amount = 0.0
+    row_state: Amount = 0.0
+    half_update: Amount = 0.0
+    dense_gradient: Amount = 0.0
+    # A shard's communication, beside the time on the links.
+    sent_shard: Amount = 0.0
+    sent_bag: Amount = 0.0
+    sent_id: Amount = 0.0
+    column_id: Amount = 0.0
+    row_id: Amount = 0.0
+    output: Amount = 0.0
+    column_output: Amount = 0.0
+    row_output: Amount = 0.0
+    host_output: Amount = 0.0
+    column_sequence: Amount = 0.0
+    row_sequence: Amount = 0.0
+    replica: Amount = 0.0
+    replica_element_state: Amount = 0.0
+    replica_row_state: Amount = 0.0
+
+
+class Steps(Frozen):
+    """Fitted to training steps. It takes the place of torchrec's formulas for the device."""
+
+    ns: Terms
+    error: FitError | None = None
+    lookup_error: FitError | None = None
+
+
 class Calibration(Frozen):
-    # What each sharding type that a collection uses costs every rank, beside all the rest.
+    # Set by hand: what each sharding type in use costs every rank, beside all the rest.
     type_ms: Amount = 0.0
     links: tuple[Links, ...] = ()
+    steps: Steps | None = None
 
     def links_for(self, world_size: int, hosts: int) -> Links:
         """Those of the most similar group, or else ideal ones."""

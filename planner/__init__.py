@@ -17,6 +17,7 @@ if _TYPE_CHECKING:
     from hardware_profiles.profile import Profile
     from planner.api import plan
     from planner.dropin import CpSatPlanner as CpSatPlanner
+    from planner.measuring.calibrate import calibrate
     from planner.observed import Statistics
     from planner.options import SolveOptions
     from planner.planned import Plan
@@ -36,6 +37,7 @@ __all__ = [
     "Statistics",
     "Table",
     "TimeLimitError",
+    "calibrate",
     "fewest_devices",
     "load_profile",
     "plan",
@@ -55,6 +57,7 @@ _HOMES = {
     "Statistics": "planner.observed",
     "Table": "planner.table",
     "TimeLimitError": "constraints.errors",
+    "calibrate": "planner.measuring.calibrate",
     "fewest_devices": "planner.whatif.fewest",
     "load_profile": "hardware_profiles.catalogue",
     "plan": "planner.api",

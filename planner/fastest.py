@@ -12,7 +12,7 @@ from constraints.errors import Conflict, TimeLimitError
 from constraints.vocabulary import SHARDING_TYPES
 from planner.candidates.candidate import Menu
 from planner.candidates.conflicts import evident_conflict
-from planner.cost.calibrated import fixed_ms
+from planner.cost.calibrated import base_ms, fixed_ms
 from planner.passes import Pass, Variant, in_passes, limits_of
 from planner.solver.engine import Engine
 from planner.solver.first_plan import GaveUpError
@@ -36,7 +36,7 @@ class Solved(NamedTuple):
     where: Pass
     choices: list[Choice]
     step_ms: float
-    # The most that any plan of its pass pays for the types that it uses.
+    # The most that any plan of its pass pays beside its shards.
     fixed_ms: float = 0.0
 
 
@@ -58,7 +58,8 @@ def fastest_plans(
         for table in {table.collection: table for table in whole.traits}.values()
         for kind in SHARDING_TYPES
     }
-    has_fixed = any(prices.values())
+    base = base_ms(whole.problem.cluster, whole.traits)
+    has_fixed = base > 0 or any(prices.values())
     manner = Manner(_EFFORT_OF_EACH, reports=False) if has_fixed else Manner()
 
     def attempt(one: Pass, menus: list[Menu]) -> tuple[Pass, Solution] | None:
@@ -79,7 +80,7 @@ def fastest_plans(
         if isinstance(outcome, Conflict):
             conflicts[kind] = outcome
         elif has_fixed:
-            found.append(_FixedCosts(outcome[0], prices, engine).best(outcome[1], familiar))
+            found.append(_FixedCosts(outcome[0], base, prices, engine).best(outcome[1], familiar))
         else:
             one, solution = outcome
             plan = Solved(one, solution.choices, solution.step_ms)
@@ -95,8 +96,8 @@ def fastest_plans(
 class _FixedCosts:
     """Goes on from a plan that ignored what each type in use costs."""
 
-    def __init__(self, where: Pass, prices: dict[Key, float], engine: Engine) -> None:
-        self._where, self._prices, self._engine = where, prices, engine
+    def __init__(self, where: Pass, base: float, prices: dict[Key, float], engine: Engine) -> None:
+        self._where, self._base, self._prices, self._engine = where, base, prices, engine
         self._cluster = where.variant.problem.cluster
         self._collections = [table.collection for table in where.variant.traits]
 
@@ -105,7 +106,7 @@ class _FixedCosts:
         plans = [self._solved(first, frozenset(self._keys(first.choices)))]
         space = Space(variant.menus(last_resort, twins=True), self._cluster, self._where.in_order)
         popularity = Counter(self._keys(first.choices))
-        tree = TypeSets(space, self._collections, self._prices, popularity, engine)
+        tree = TypeSets(space, self._collections, self._base, self._prices, popularity, engine)
         end = engine.work + _WORK_OF_ALL * engine.options.effort
         if familiar:
             self._search(frozenset(familiar), plans)
@@ -148,7 +149,7 @@ class _FixedCosts:
         return list(zip(self._collections, kinds, strict=True))
 
     def _price(self, keys: Collection[Key]) -> float:
-        return sum(price for key, price in self._prices.items() if key in keys)
+        return self._base + sum(price for key, price in self._prices.items() if key in keys)
 
     def _within(self, keys: frozenset[Key]) -> Pass:
         variant = self._where.variant.narrowed(partial(_with_only, keys, self._collections))

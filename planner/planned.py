@@ -1,7 +1,7 @@
 """The `Plan` that users hold. It only delegates."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ from planner.viewed import Viewed
 if TYPE_CHECKING:
     from planner.audit.comparison import Comparison
     from planner.explain.explanation import Explanation
+    from planner.measuring.measurement import Measurement
     from planner.report.diff import Diff
 
 
@@ -186,6 +187,36 @@ class Plan(Viewed):
         from planner.runtime.optimizer import make_optimizer
 
         return make_optimizer(sharded, dense)
+
+    def measure(
+        self,
+        model: Any = None,
+        batches: Iterable[Any] | None = None,
+        *,
+        steps: int = 30,
+        sharders: Sequence[Any] | None = None,
+        device: str | None = None,
+        process_group: Any = None,
+        progress: bool = False,
+    ) -> "Measurement":
+        """Trains for a few steps, and gives the measured time and memory beside the estimated.
+
+        It starts local ranks, or uses those that run: then call it on each. Without `model` it
+        builds the tables from the plan, and without `batches` it generates ids. With both, it
+        times the whole model. The model that is given does not change.
+        """
+        from planner.measuring.measure import measure
+
+        return measure(
+            self._result,
+            model,
+            batches,
+            steps=steps,
+            sharders=sharders or self._sharders,
+            device=device,
+            process_group=process_group,
+            progress=progress,
+        )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Plan) and self._result == other._result

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from constraints.errors import PlanningError
-from planner.cli import check, failure, look, plan, profiles, sweep
+from planner.cli import calibrate, check, failure, look, measure, plan, profiles, sweep
 
 app = typer.Typer(
     add_completion=False,
@@ -25,6 +25,8 @@ for _command in (
     look.diff,
     check.check,
     sweep.sweep,
+    calibrate.calibrate,
+    measure.measure,
     profiles.profiles,
 ):
     app.command()(_command)

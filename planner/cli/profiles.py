@@ -61,6 +61,7 @@ def _listing(found: "list[Profile]") -> View:
 
 def _details(profile: "Profile") -> View:
     from hardware_profiles.units import format_size
+    from planner.report.calibration import calibration_lines
 
     own = f" with {format_size(profile.device_memory)}" if profile.device_memory else ""
     speeds = (f"{getattr(profile, f) / 1e9:,.4g} GB/s {label}" for f, label in _SPEEDS.items())
@@ -74,6 +75,7 @@ def _details(profile: "Profile") -> View:
         facts.append(("Uses by default", ", ".join(profile.use.pairs) + unmixed))
     parts = [
         Bullets("Supports", _supported(profile)),
+        Bullets("Calibration", calibration_lines(profile.calibration)),
         Bullets("Sources", profile.sources),
         Bullets("Assumptions", profile.assumptions),
     ]

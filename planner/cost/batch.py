@@ -7,7 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from constraints.vocabulary import HOST_WIDE_TYPES, ROW_SPLIT_TYPES, Kernel, ShardingType
+from constraints.vocabulary import (
+    COLUMN_SPLIT_TYPES,
+    HOST_WIDE_TYPES,
+    ROW_SPLIT_TYPES,
+    Kernel,
+    ShardingType,
+)
 from planner.problem import Cluster
 from planner.traits import Traits
 
@@ -46,6 +52,7 @@ class ShardBatch:
         self.replicated: Bools = kinds == "data_parallel"
         self.row_wise: Bools = kinds == "row_wise"
         self.host_wide = np.isin(kinds, HOST_WIDE_TYPES)
+        self.by_columns = np.isin(kinds, COLUMN_SPLIT_TYPES)
         self.single_rank = ~(self.replicated | self.row_wise | self.host_wide)
 
         kernels = np.array([shard.kernel for shard in shards], dtype=str)

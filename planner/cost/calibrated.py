@@ -1,11 +1,15 @@
 """What a calibration adds to torchrec's formulas, or puts in their place."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from constraints.vocabulary import HOST_WIDE_TYPES, ShardingType
 from hardware_profiles.calibration import Collective, Link, traffic_share
+from planner.cost import terms
 from planner.cost.batch import ID_BYTES, Floats, ShardBatch
 from planner.problem import Cluster
+from planner.traits import Traits
 
 _MS_PER_SECOND = 1000
 _ID_WEIGHT_BYTES = 4
@@ -14,7 +18,13 @@ _ID_EXCHANGES = 3
 
 
 def reprices_shards(cluster: Cluster) -> bool:
-    return bool(cluster.calibration and cluster.calibration.links)
+    return bool(cluster.calibration and (cluster.calibration.links or cluster.calibration.steps))
+
+
+def base_ms(cluster: Cluster, traits: Sequence[Traits]) -> float:
+    """What every rank pays for these tables under any plan."""
+    steps = cluster.calibration and cluster.calibration.steps
+    return float(terms.ms_of(terms.of_job(traits), steps.ns)) if steps else 0.0
 
 
 def fixed_ms(cluster: Cluster, sharding_type: ShardingType, sequence: bool) -> float:
@@ -22,17 +32,29 @@ def fixed_ms(cluster: Cluster, sharding_type: ShardingType, sequence: bool) -> f
     calibration = cluster.calibration
     if calibration is None:
         return 0.0
-    links = calibration.links_for(cluster.world_size, cluster.hosts)
+    links, steps = calibration.links_for(cluster.world_size, cluster.hosts), calibration.steps
     called = _collectives(sharding_type, sequence) if cluster.world_size > 1 else []
     latency_us: float = sum(getattr(links, name).latency_us for name in called)
-    return calibration.type_ms + latency_us / 1000
+    fitted = terms.ms_of(terms.of_type(sharding_type, sequence), steps.ns) if steps else 0.0
+    return calibration.type_ms + latency_us / 1000 + float(fitted)
 
 
 def calibrated_ms(
     shards: ShardBatch, on_device: dict[str, Floats], intra_host: Floats, inter_host: Floats
 ) -> dict[str, Floats]:
     """The fields of `Times`. `on_device` has those of the formulas, with free links."""
-    parts = dict(on_device)
+    parts, cluster = dict(on_device), shards.cluster
+    if steps := cluster.calibration and cluster.calibration.steps:
+        # No offloaded table is timed, so those pay the formulas on top.
+        offloaded = shards.cached | shards.uncached
+        parts = {name: ms * offloaded for name, ms in parts.items()}
+        # The two passes are timed as one. Their split is torchrec's assumption.
+        lookup = terms.ms_of(terms.of_lookups(shards), steps.ns) / (1 + cluster.backward_multiplier)
+        exchange = terms.ms_of(terms.of_exchanges(shards), steps.ns) / 2
+        parts["forward_lookup"] += lookup
+        parts["backward_lookup"] += lookup * cluster.backward_multiplier
+        parts["forward_comms"] += exchange
+        parts["backward_comms"] += exchange + terms.ms_of(terms.of_replicas(shards), steps.ns)
     forward, backward = _wire_seconds(shards, intra_host, inter_host)
     parts["forward_comms"] = parts["forward_comms"] + forward * _MS_PER_SECOND
     parts["backward_comms"] = parts["backward_comms"] + backward * _MS_PER_SECOND

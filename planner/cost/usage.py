@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from planner.cost.batch import Floats, Ints, ShardBatch, ShardKind, block_heats
-from planner.cost.calibrated import fixed_ms
+from planner.cost.calibrated import base_ms, fixed_ms
 from planner.cost.memory import Memory, kernel_group, shard_memory
 from planner.cost.time import Times, shard_times
 from planner.problem import Cluster
@@ -29,7 +29,7 @@ class Usage:
     times: Times
     memory: Memory
     world_size: int
-    # What every rank pays for the sharding types in use, beside the time of its shards.
+    # What every rank pays beside the time of its shards, mostly for the sharding types in use.
     fixed_ms: float
     # The distinct shards, and which of them each shard is.
     kinds: ShardBatch
@@ -89,6 +89,7 @@ def usage_of(placements: Sequence[Placement], traits: Sequence[Traits], cluster:
     times = _for_each_shard(shard_times(batch, np.array(hosts)), kind_of)
     in_use = {(t.collection, p.sharding_type): t for p, t in zip(placements, traits, strict=True)}
     fixed = sum(fixed_ms(cluster, kind, table.sequence) for (_, kind), table in in_use.items())
+    fixed += base_ms(cluster, traits)
     world = cluster.world_size
     return Usage(shards, tables, shards[:, 0], times, memory, world, fixed, batch, kind_of)
 

@@ -10,6 +10,7 @@ from planner.candidates.candidate import Candidate
 from planner.candidates.legal import Request
 from planner.candidates.pricing import speed_classes
 from planner.cost.batch import Bools, Floats, Ints
+from planner.cost.calibrated import fixed_ms
 from planner.cost.usage import Usage, usage_of
 from planner.explain.neighbours import Neighbours
 from planner.result import Placement, Result
@@ -78,11 +79,12 @@ class Rest:
 
     def _alone(self, placement: Placement) -> tuple[Usage, float]:
         """With the fixed time that it adds, which is none for a type that others use."""
-        usage = usage_of([placement], [self._request.traits], self._cluster)
-        return usage, 0.0 if placement.sharding_type in self._types else usage.fixed_ms
+        table, kind = self._request.traits, placement.sharding_type
+        added_ms = 0.0 if kind in self._types else fixed_ms(self._cluster, kind, table.sequence)
+        return usage_of([placement], [table], self._cluster), added_ms
 
     def _with(self, placement: Placement) -> Swap:
-        usage, fixed_ms = self._alone(placement)
+        usage, added_ms = self._alone(placement)
         ms, memory = usage.times.total, usage.memory
         device = self._device + usage.by_rank(memory.device)
         host = self._host + self._by_host(usage.by_rank(memory.host))
@@ -95,7 +97,7 @@ class Rest:
             total_ms=float(ms.sum()),
             device_bytes=int(memory.device.sum()),
             host_bytes=int(memory.host.sum()),
-            step_ms=float((self._ms + usage.by_rank(ms)).max()) + self._fixed_ms + fixed_ms,
+            step_ms=float((self._ms + usage.by_rank(ms)).max()) + self._fixed_ms + added_ms,
             fullest_share=float((used / np.maximum(room, 1)).max()),
             obstacle=None if fits else "no room beside the others",
         )

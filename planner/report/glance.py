@@ -46,7 +46,7 @@ def facts_of(result: Result, usage: Usage, faults: list[Fault]) -> list[tuple[st
     proof = proof_of(result, usage)
     kinds = Counter(placement.sharding_type for placement in result.placements)
     step = f"{format_ms(proof.step_ms)} ms on the slowest rank, {proof.in_words()}"
-    fixed = f"{format_ms(usage.fixed_ms)} ms of that, on every rank, for the sharding types in use"
+    fixed = f"{format_ms(usage.fixed_ms)} ms of that, on every rank, for the job and its types"
     return [
         *([("Imported", audit_in_words(faults))] if result.imported else []),
         ("Estimated step", step),

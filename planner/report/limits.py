@@ -53,7 +53,7 @@ def _activity(usage: Usage, rank: int) -> str:
     comms = usage.by_rank(usage.times.comms)[rank] / usage.step_ms
     fixed = usage.fixed_ms / usage.step_ms
     shares = [(comms, "communication"), (max(0.0, 1 - comms - fixed), "lookup")]
-    shares += [(fixed, "fixed cost of the sharding types in use")] if fixed else []
+    shares += [(fixed, "fixed cost of the job and its types")] if fixed else []
     *most, least = (f"{share:.0%} {name}" for share, name in sorted(shares, reverse=True))
     return f"Its time is {', '.join(most)} and {least}."
 

@@ -46,7 +46,7 @@ def stand_in_for(problem: Problem) -> tuple[nn.Module, list[Key]]:
     model, paths = nn.Module(), dict[int, str]()
     for number, members in enumerate(groups.values()):
         path = f"collection_{number}"
-        model.add_module(path, _collection({names[i]: problem.entries[i] for i in members}))
+        model.add_module(path, collection_of({names[i]: problem.entries[i] for i in members}))
         paths |= dict.fromkeys(members, path)
     return model, [(paths[index], name) for index, name in enumerate(names)]
 
@@ -60,7 +60,7 @@ def _names(problem: Problem) -> list[str]:
     return [f"table_{index}" for index in range(len(names))]
 
 
-def _collection(entries: dict[str, Entry]) -> nn.Module:
+def collection_of(entries: dict[str, Entry]) -> nn.Module:
     first = next(iter(entries.values())).table
     configs = [_config(name, entry) for name, entry in entries.items()]
     collection: Any

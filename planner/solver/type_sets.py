@@ -36,11 +36,13 @@ class TypeSets:
         self,
         space: Space,
         collections: Sequence[Hashable],
+        base_ms: float,
         prices: Mapping[Key, float],
         popularity: Mapping[Key, int],
         engine: Engine,
     ) -> None:
-        """`collections` are by table. The least popular keys are banned first."""
+        """`collections` are by table. All plans pay `base_ms`. Unpopular keys are banned first."""
+        self._base_ms = base_ms
         self._relaxation, self._prices, self._engine = Relaxation(space), prices, engine
         keys = [
             [(collections[menu.tables[0]], c.sharding_type) for c in menu.candidates]
@@ -94,4 +96,5 @@ class TypeSets:
         for key in self._keys[len(paid) :]:
             if key[0] not in spent:
                 cheapest[key[0]] = min(self._prices[key], cheapest.get(key[0], math.inf))
-        return _Node(load_ms + sum(spent.values()) + sum(cheapest.values()), paid, load_ms)
+        fixed_ms = self._base_ms + sum(spent.values()) + sum(cheapest.values())
+        return _Node(load_ms + fixed_ms, paid, load_ms)

@@ -10,7 +10,7 @@ from planner.report.proof import proof_of
 from planner.report.wording import format_ms
 from planner.result import Result
 
-_FIXED = "fixed cost of types"
+_FIXED = "fixed cost"
 _LAYERS = {
     "forward lookup": ("forward_lookup", style.BLUE),
     "backward lookup": ("backward_lookup", style.SKY),

@@ -1,0 +1,126 @@
+"""What the ranks do in a calibration: time collectives, time probes, and fit."""
+
+import gc
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from constraints.errors import InputError
+from hardware_profiles.calibration import COLLECTIVES, Calibration, Links
+from hardware_profiles.profile import Profile
+from hardware_profiles.supported import Supported
+from hardware_profiles.units import format_size
+from planner.assemble import cluster_of
+from planner.measuring import probes
+from planner.measuring.fitting import Timed, fit_links, fit_steps
+from planner.measuring.machine import read_machine
+from planner.measuring.ranks import Say
+from planner.problem import Cluster
+from planner.result import Result
+
+if TYPE_CHECKING:
+    from planner.runtime.timed_group import TimedGroup
+
+_WARM_UP_STEPS, _TIMED_STEPS, _COLLECTIVE_REPEATS = 2, 6, 12
+_SMALLEST_MESSAGE = 256
+_LEAST_BYTES_OF_A_RANK = 2**28
+
+
+@dataclass(frozen=True)
+class Calibrating:
+    """Every rank runs it, and gets the same profile."""
+
+    base: Profile
+    seconds: float
+
+    def __call__(self, ranks: "TimedGroup", say: Say) -> Profile:
+        start, cluster = time.monotonic(), self._cluster(ranks)
+        links = _links(ranks, cluster, say)
+        timed: list[Timed] = []
+        with _young_garbage_only():
+            for plan in probes.probes(cluster):
+                timed.append(_timed(ranks, plan))
+                gc.collect()
+                # One clock decides, so that all ranks stop at the same plan.
+                done = ranks.gathered((time.monotonic() - start) / self.seconds)[0]
+                say(f"timed {len(timed)} plans ({min(done, 1):.0%})")
+                if done >= 1 and len(timed) >= probes.ONE_ROUND:
+                    break
+        notes = list(self._notes(ranks, len(timed)))
+
+        def fitted() -> Profile:
+            return self.base.replace(
+                calibration=Calibration(links=(links,), steps=fit_steps(timed, links)),
+                sources=(*self.base.sources, f"shardplan calibrate, on {ranks.description}"),
+                assumptions=(*self.base.assumptions, *notes),
+            )
+
+        say("fitting")
+        return ranks.from_first(fitted)
+
+    def _cluster(self, ranks: "TimedGroup") -> Cluster:
+        """With half of the memory that is free, so that a probe which needs more is left out."""
+        free, on_cpu = min(ranks.gathered(_free_bytes(ranks))) // 2, self.base.device == "cpu"
+        if free < _LEAST_BYTES_OF_A_RANK:
+            raise InputError(
+                f"Calibrating needs {format_size(2 * _LEAST_BYTES_OF_A_RANK)} of free memory for "
+                f"each rank, and there is {format_size(2 * free)}. Free some, or use fewer ranks."
+            )
+        room = {"host_memory": free * ranks.local_world_size} if on_cpu else {"device_memory": free}
+        plain = self.base.replace(supported=Supported(), use=None, calibration=None, **room)
+        # Hosts can differ in what `auto` reads, and all must draw the same probes.
+        return cluster_of(ranks.gathered(plain)[:1], ranks.world_size, ranks.local_world_size)
+
+    def _notes(self, ranks: "TimedGroup", plans: int) -> Iterator[str]:
+        yield from read_machine().crowding(len(ranks.neighbours), self.base.device)
+        if plans < probes.ENOUGH:
+            yield f"Only {plans} plans were timed, too few to trust. Calibrate for more seconds."
+
+
+def _free_bytes(ranks: "TimedGroup") -> int:
+    on_host = read_machine().free_host_bytes or 2**33
+    return (
+        ranks.free_gpu_bytes() if ranks.device.type == "cuda" else on_host // len(ranks.neighbours)
+    )
+
+
+def _links(ranks: "TimedGroup", cluster: Cluster, say: Say) -> Links:
+    largest = probes.SCALES[cluster.device].message_bytes
+    sizes = [size for size in (_SMALLEST_MESSAGE * 4**n for n in range(16)) if size <= largest]
+    timings = {}
+    for name in COLLECTIVES if cluster.world_size > 1 else ():
+        say(f"timing {name}")
+        # The lower quartile: a wait for a core is not the link's, and shows in whole steps.
+        timings[name] = {
+            size: float(np.percentile(ranks.collective_ms(name, size, _COLLECTIVE_REPEATS), 25))
+            for size in sizes
+        }
+    speeds = cluster.host_speeds[0]
+    speed = speeds.inter_host if cluster.hosts > 1 else speeds.intra_host
+    return fit_links(timings, speed, cluster.world_size, cluster.hosts)
+
+
+def _timed(ranks: "TimedGroup", plan: Result) -> Timed:
+    from planner.runtime.trial import Trial
+
+    trial = Trial(ranks, plan)
+    trial.step_ms(_WARM_UP_STEPS)
+    steps_ms, lookup_ms = trial.step_and_lookup_ms(_TIMED_STEPS)
+    # The mean without the two extremes. Of so few steps, a median would be noisier.
+    return Timed(plan, float(np.mean(sorted(steps_ms)[1:-1])), lookup_ms)
+
+
+@contextmanager
+def _young_garbage_only() -> Iterator[None]:
+    """Only the collector frees a probe's tables, and searching all of torch is slow."""
+    was_frozen = gc.get_freeze_count() > 0
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not was_frozen:
+            gc.unfreeze()

@@ -1,0 +1,156 @@
+"""Fits a calibration to timings. Errors are relative, so short and long ones count alike."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from hardware_profiles.calibration import (
+    Calibration,
+    Collective,
+    FitError,
+    Link,
+    Links,
+    Steps,
+    Terms,
+    traffic_share,
+)
+from planner.cost import terms
+from planner.cost.batch import Bools, Floats
+from planner.cost.usage import usage_of
+from planner.result import Result
+from planner.traits import traits_of
+
+_FOLDS = 4
+# An error beyond this counts by its size and not by its square, so that a stall does little harm.
+_OUTLIER = 0.15
+_REWEIGHTINGS, _SWEEPS = 6, 400
+_MOST_EFFICIENCY = 1e6
+_LAUNCHES = ("exchanged_type", "replicated_type")
+
+
+class Timed(NamedTuple):
+    plan: Result
+    ms: float
+    # Of each rank, within that step.
+    lookup_ms: Sequence[float]
+
+
+def fit_links(
+    timings: Mapping[Collective, Mapping[int, float]], speed: float, world_size: int, hosts: int
+) -> Links:
+    """`timings` has the milliseconds for each size of a rank's whole buffer, in bytes."""
+    fitted, errors = {}, []
+    for name, by_size in timings.items():
+        sizes, ms = np.array(sorted(by_size.items())).T
+        at_peak_ms = sizes * traffic_share(name, world_size) / speed * 1000
+        counts = np.column_stack([np.ones_like(ms), at_peak_ms])[:, None, :]
+        (latency_ms, slowness), held_out = _fit(counts, np.zeros((len(ms), 1)), ms)
+        efficiency = 1 / max(slowness, 1 / _MOST_EFFICIENCY)
+        fitted[name] = Link(latency_us=_short(latency_ms * 1000), efficiency=_short(efficiency))
+        errors += list(held_out)
+    error = _error(errors) if errors else None
+    return Links(world_size=world_size, hosts=hosts, error=error, **fitted)
+
+
+def fit_steps(timed: Sequence[Timed], links: Links) -> Steps:
+    """The lookups are fitted first. The other terms explain what they and the links leave."""
+    only_links = Calibration(links=(links,), steps=Steps(ns=Terms()))
+    counted = [_counted(one.plan, only_links) for one in timed]
+    counts: Floats = np.array([one[0] for one in counted])
+    on_links: Floats = np.array([one[1] for one in counted])
+    in_kernel = counted[0][2]
+
+    lookup_ms = np.array([one.lookup_ms for one in timed])
+    busy = lookup_ms > 0
+    # A kernel's launch belongs to its type's fixed cost, so its price is only a bystander here.
+    launches = np.array([name in _LAUNCHES for name in Terms.model_fields])
+    own = (counts * (in_kernel | launches))[busy][:, None, :]
+    of_lookups, lookup_errors = _fit(own, np.zeros((len(own), 1)), lookup_ms[busy])
+    of_lookups *= in_kernel
+
+    known, ms = on_links + counts @ of_lookups, np.array([one.ms for one in timed])
+    of_others, errors = _fit(counts * ~in_kernel, known, ms)
+    ns = map(_short, (of_lookups + of_others) / terms.MS_PER_NS)
+    return Steps(
+        ns=Terms(**dict(zip(Terms.model_fields, ns, strict=True))),
+        error=_error(list(errors)),
+        lookup_error=_error(list(lookup_errors)),
+    )
+
+
+def _counted(plan: Result, only_links: Calibration) -> tuple[Floats, Floats, Bools]:
+    """For each rank, the count of each term and the time on links. Which terms are lookups."""
+    cluster = plan.problem.cluster.model_copy(update={"calibration": only_links})
+    traits, placements = traits_of(plan.problem), plan.placements
+    usage = usage_of(placements, traits, cluster)
+    shards = usage.kinds
+    lookups = terms.of_lookups(shards)
+    own = lookups | terms.of_exchanges(shards) | terms.of_replicas(shards)
+    shared = Counter(terms.of_job(traits))
+    pairs = zip(placements, traits, strict=True)
+    for (_, kind), table in {(t.collection, p.sharding_type): t for p, t in pairs}.items():
+        shared.update(terms.of_type(kind, table.sequence))
+    counts = [
+        usage.by_rank(own[name][usage.kind_of])
+        if name in own
+        else np.full(cluster.world_size, shared[name])
+        for name in Terms.model_fields
+    ]
+    on_links = usage.by_rank(usage.times.total) + usage.fixed_ms
+    return np.column_stack(counts), on_links, np.isin(list(Terms.model_fields), list(lookups))
+
+
+def _fit(counts: Floats, known: Floats, ms: Floats) -> tuple[Floats, Floats]:
+    """`counts` is by timing, rank and term. Gives each term's price, and each timing's error
+    under a fit that left it out."""
+
+    def prices(chosen: Bools) -> Floats:
+        return _prices(counts[chosen], known[chosen], ms[chosen])
+
+    return prices(np.full(len(ms), True)), _held_out(prices, counts, known) / ms - 1
+
+
+def _held_out(prices: Callable[[Bools], Floats], counts: Floats, known: Floats) -> Floats:
+    estimates, folds = np.zeros(len(known)), np.arange(len(known)) % _FOLDS
+    for left_out in (folds == fold for fold in range(_FOLDS)):
+        estimates[left_out] = (counts[left_out] @ prices(~left_out) + known[left_out]).max(axis=1)
+    return estimates
+
+
+def _prices(counts: Floats, known: Floats, ms: Floats) -> Floats:
+    """A timing is that of its slowest rank, and which one that is depends on the prices."""
+    each, weights = np.arange(len(ms)), 1 / ms
+    rows, given = counts.mean(axis=1), known.mean(axis=1)
+    prices = np.zeros(counts.shape[-1])
+    for _ in range(_REWEIGHTINGS):
+        prices = _nonnegative_least_squares(rows * weights[:, None], (ms - given) * weights, prices)
+        by_rank = counts @ prices + known
+        slowest = by_rank.argmax(axis=1)
+        rows, given = counts[each, slowest], known[each, slowest]
+        estimates = np.maximum(by_rank[each, slowest], ms / 100)
+        trust = _OUTLIER / np.maximum(np.abs(np.log(estimates / ms)), _OUTLIER)
+        # Dividing by the timing alone would favour estimates that are too low.
+        weights = np.sqrt(trust / (estimates * ms))
+    return prices
+
+
+def _nonnegative_least_squares(matrix: Floats, target: Floats, start: Floats) -> Floats:
+    """By coordinate descent, which for so few unknowns saves a dependency on scipy."""
+    gram, pull, values = matrix.T @ matrix, matrix.T @ target, start.copy()
+    seen = np.flatnonzero(gram.diagonal()).tolist()
+    for _ in range(_SWEEPS):
+        for index in seen:
+            step = (pull[index] - gram[index] @ values) / gram[index, index]
+            values[index] = max(0.0, values[index] + step)
+    return values
+
+
+def _error(errors: Sequence[float]) -> FitError:
+    median, high = (round(float(error), 3) for error in np.percentile(np.abs(errors), [50, 90]))
+    return FitError(points=len(errors), median=median, ninetieth_percentile=high)
+
+
+def _short(value: float) -> float:
+    return float(f"{value:.4g}")

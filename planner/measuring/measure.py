@@ -1,0 +1,175 @@
+"""`Plan.measure()`: runs a plan on real ranks."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from constraints.errors import InputError, bulleted, some_of
+from planner.cost.usage import Usage, usage_of
+from planner.measuring.machine import read_machine
+from planner.measuring.measurement import Measurement, RankMemory
+from planner.measuring.progress import status_line
+from planner.measuring.ranks import Say, launched, on_launched_ranks, on_local_ranks
+from planner.problem import Cluster
+from planner.result import Result
+from planner.traits import traits_of
+from planner.verify import faults_of
+
+if TYPE_CHECKING:
+    from planner.runtime.timed_group import TimedGroup
+
+_LEAST_STEPS, _MOST_STEPS = 3, 100_000
+_WARM_UP_STEPS, _STEPS_BETWEEN_REPORTS = 3, 10
+_MOST_BATCHES = 64
+
+
+def measure(
+    result: Result,
+    model: Any = None,
+    batches: Iterable[Any] | None = None,
+    *,
+    steps: int,
+    sharders: Sequence[Any] | None = None,
+    device: str | None = None,
+    process_group: Any = None,
+    progress: bool = False,
+) -> Measurement:
+    if type(steps) is not int or not _LEAST_STEPS <= steps <= _MOST_STEPS:
+        raise InputError(
+            f"steps must be a whole number from {_LEAST_STEPS} to {_MOST_STEPS:,}, not {steps!r}."
+        )
+    if device not in (None, "cpu", "cuda"):
+        raise InputError(f"device must be 'cpu' or 'cuda', not {device!r}.")
+    _check_inputs(result, model, batches)
+    cluster, machine = result.problem.cluster, read_machine()
+    device = device or ("cuda" if cluster.device == "cuda" and _has_gpu(machine.gpus) else "cpu")
+    own_ranks = process_group is None and launched() is None
+    if own_ranks:
+        machine.check_ranks(cluster.world_size, device)
+        machine.check_memory(_usage(result), range(cluster.world_size), device)
+    if faults := faults_of(result.problem, result.placements, device):
+        raise InputError(bulleted(f"The plan cannot run on {device}. Plan again for it:", faults))
+    if model is not None:
+        from planner.runtime.bare_model import copy_of
+
+        model = copy_of(model)
+    takers = cluster.world_size if own_ranks else 1
+    taken = _taken(batches, takers * min(_MOST_BATCHES, steps + _WARM_UP_STEPS))
+    task = _Task(result, model, taken, takers, sharders, steps)
+    with status_line(progress) as say:
+        if own_ranks:
+            return on_local_ranks(task, device, say, cluster.world_size, cluster.local_world_size)
+        return on_launched_ranks(task, device, say, process_group)
+
+
+@dataclass(frozen=True)
+class _Task:
+    result: Result
+    model: Any
+    batches: list[Any]
+    # How many ranks the batches are dealt to.
+    takers: int
+    sharders: Sequence[Any] | None
+    steps: int
+
+    def __call__(self, ranks: "TimedGroup", say: Say) -> Measurement:
+        from planner.runtime.collective import on_every_rank
+        from planner.runtime.trial import Trial
+
+        problem, device = self.result.problem, ranks.device.type
+        usage, machine = _usage(self.result), read_machine()
+        if ranks.world_size != usage.world_size:
+            raise InputError(
+                f"The plan is for {usage.world_size} ranks, and {ranks.world_size} are running. "
+                f"Start {usage.world_size}, or plan again with world_size={ranks.world_size}."
+            )
+        if self.takers == 1:
+            here = ranks.neighbours
+            on_every_rank(ranks.group, "", lambda: machine.check_memory(usage, here, device))
+        say("building the tables")
+        own = self.batches[ranks.rank % self.takers :: self.takers] or self.batches
+        trial = Trial(ranks, self.result, self.model, own, self.sharders)
+        trial.warm_up(_WARM_UP_STEPS)
+        steps_ms: list[float] = []
+        while left := self.steps - len(steps_ms):
+            say(f"timed {len(steps_ms)} of {self.steps} steps")
+            steps_ms += trial.step_ms(min(left, _STEPS_BETWEEN_REPORTS))
+
+        memory = usage.memory
+        tables = memory.weights + memory.optimizer + memory.cache
+        peaks = memory.device if device == "cuda" else tables + memory.buffers
+        estimates = zip(usage.by_rank(tables), usage.by_rank(peaks), trial.memory(), strict=True)
+        crowding = ranks.gathered(machine.crowding(len(ranks.neighbours), device))[0]
+        return Measurement(
+            device=device,
+            batch_size=problem.batch_size,
+            generated=not self.batches,
+            estimated_ms=usage.step_ms,
+            steps_ms=tuple(steps_ms),
+            memory=tuple(
+                RankMemory(rank, int(table), held, int(peak), grown)
+                for rank, (table, peak, (held, grown)) in enumerate(estimates)
+            ),
+            warnings=(*self._caveats(problem.cluster, ranks), *crowding),
+        )
+
+    def _caveats(self, cluster: Cluster, ranks: "TimedGroup") -> Iterator[str]:
+        """Why the estimate and the clock may differ."""
+        if cluster.device != ranks.device.type:
+            yield f"The estimate is for {cluster.name}, and the steps ran on {ranks.device.type}."
+        elif not (cluster.calibration and cluster.calibration.steps):
+            yield "The profile has no calibrated lookups. Run shardplan calibrate, and plan again."
+        if cluster.hosts > 1 and len(ranks.neighbours) == ranks.world_size:
+            yield f"The estimate is for {cluster.hosts} hosts, and all ranks ran on one."
+        if self.model is not None and self.batches:
+            yield "The measured figures include the dense model, and the estimates do not."
+        planned = self.result.problem.batch_size
+        ids = [getattr(batch, "sparse_features", batch) for batch in self.batches]
+        sizes = {one.stride() for one in ids if hasattr(one, "length_per_key")} - {planned}
+        if sizes:
+            yield f"The estimate is for batches of {planned}, and some given had {max(sizes)}."
+
+
+def _usage(result: Result) -> Usage:
+    """Without the margin for torchrec's estimator, which nothing allocates."""
+    cluster = result.problem.cluster.model_copy(update={"torchrec_margin": False})
+    return usage_of(result.placements, traits_of(result.problem), cluster)
+
+
+def _has_gpu(gpus: int) -> bool:
+    dist = sys.modules.get("torch.distributed")
+    running = dist is not None and dist.is_available() and dist.is_initialized()
+    return "nccl" in dist.get_backend() if dist and running else gpus > 0
+
+
+def _check_inputs(result: Result, model: Any, batches: Any) -> None:
+    if model is not None and not isinstance(
+        model, getattr(sys.modules.get("torch.nn"), "Module", ())
+    ):
+        raise InputError(f"model must be an nn.Module, not a {type(model).__name__}.")
+    one_batch = hasattr(batches, "length_per_key") or isinstance(batches, str | bytes | Mapping)
+    if batches is not None and (one_batch or not isinstance(batches, Iterable)):
+        raise InputError(
+            f"batches must be a list or other iterable of batches, not a {type(batches).__name__}."
+        )
+    entries = result.problem.entries
+    if (model is None or batches is None) and (wrapped := [e.label for e in entries if e.wrapper]):
+        raise InputError(
+            f"{some_of(wrapped)}: feature processors, managed collisions and towers cannot be "
+            "built from a plan. Call Plan.measure(model, batches)."
+        )
+    uneven = [e.label for e in entries if e.rule.batch_sizes or e.rule.num_poolings]
+    if batches is None and uneven:
+        raise InputError(
+            f"{some_of(uneven)}: generated batches cannot follow batch_sizes or num_poolings. "
+            "Call Plan.measure(batches=...)."
+        )
+
+
+def _taken(batches: Iterable[Any] | None, most: int) -> list[Any]:
+    taken = [] if batches is None else list(islice(batches, most))
+    if batches is not None and not taken:
+        raise InputError("batches is empty. Give at least one, or leave it out to generate them.")
+    return taken

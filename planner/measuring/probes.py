@@ -1,0 +1,164 @@
+"""The random models and plans that a calibration times.
+
+Each draws its own typical table, so that across them every term of the cost model varies apart
+from the others. Their plans are good, lopsided and mixed alike.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import count, cycle, repeat
+from random import Random
+from typing import NamedTuple
+
+import numpy as np
+
+from constraints.vocabulary import COLUMN_SPLIT_TYPES, Optimizer, ShardingType
+from planner.options import SolveOptions
+from planner.problem import Cluster, Entry, Problem
+from planner.result import Placement, Result
+from planner.table import Table
+from planner.verify import faults_of
+
+_TYPE_SETS: tuple[tuple[ShardingType, ...], ...] = (
+    ("table_wise",),
+    ("row_wise",),
+    ("table_wise", "data_parallel"),
+    ("column_wise",),
+    ("table_row_wise", "grid_shard"),
+    ("table_wise", "column_wise"),
+    ("data_parallel",),
+    ("table_wise",),
+    ("table_wise", "row_wise"),
+    ("column_wise", "data_parallel"),
+    ("table_wise", "column_wise", "row_wise", "data_parallel"),
+    ("table_wise", "table_row_wise", "data_parallel"),
+    ("table_wise", "column_wise", "data_parallel"),
+)
+# Plans: the least that shows every type, and the least that pins down every term.
+ONE_ROUND, ENOUGH = len(_TYPE_SETS), 100
+_WIDTHS = (8, 16, 32, 64, 128, 256)
+_NARROWEST_SHARD = 8
+_LEAST_ROWS, _MOST_TABLES = 64, 256
+_OPTIMIZERS: tuple[Optimizer, ...] = ("sgd", "adagrad", "rowwise_adagrad")
+
+
+class Scale(NamedTuple):
+    """The most that a probe has, for each rank. They keep a step near a tenth of a second."""
+
+    batch_size: int
+    tables: int
+    weights: float
+    replicated_weights: float
+    ids: float
+    read_elements: float
+    output_elements: float
+    # Of the collectives that are timed alone.
+    message_bytes: int
+
+
+SCALES = {
+    "cpu": Scale(2048, 24, 4e7, 4e6, 3e5, 2e7, 3e6, 2**24),
+    "cuda": Scale(16384, 24, 5e8, 5e7, 2e7, 2e9, 1e8, 2**28),
+}
+
+
+def probes(cluster: Cluster, seed: int = 0) -> Iterator[Result]:
+    """Valid plans without end, the same on every rank."""
+    scale = SCALES[cluster.device]
+    for index, types in zip(count(), cycle(_TYPE_SETS)):
+        random = Random(f"probe {seed} {index}")
+        yield next(filter(None, (_probe(cluster, scale, types, random) for _ in count())))
+
+
+def _probe(
+    cluster: Cluster, scale: Scale, types: Sequence[ShardingType], random: Random
+) -> Result | None:
+    world = cluster.world_size
+    batch_size = round(_between(scale.batch_size / 16, scale.batch_size, random))
+    most = min(scale.tables * world, _MOST_TABLES)
+    kinds = [*types, *random.choices(types, k=round(_between(1, most, random)) - 1)]
+    sequence = random.random() < 0.15 and set(types) <= {"table_wise", "column_wise", "row_wise"}
+    tables = _tables(kinds, sequence, scale, world, random)
+    rows, dims, ids, features = np.array(
+        [
+            (t.num_embeddings, t.embedding_dim, sum(t.pooling_factors), len(t.pooling_factors))
+            for t in tables
+        ]
+    ).T
+    replicated = np.array(kinds) == "data_parallel"
+    shares = (
+        rows @ dims / world / scale.weights,
+        rows @ (dims * replicated) / scale.replicated_weights,
+        batch_size * ids.sum() / scale.ids,
+        batch_size * ids @ dims / scale.read_elements,
+        batch_size * (ids if sequence else features) @ dims / scale.output_elements,
+    )
+    if max(shares) > 1:
+        return None
+    optimizer = _OPTIMIZERS[random.randrange(len(_OPTIMIZERS))]
+    entries = tuple(Entry(table=table, optimizer=optimizer) for table in tables)
+    problem = Problem(batch_size=batch_size, cluster=cluster, entries=entries)
+    placements = _placements(tables, kinds, cluster, random)
+    if faults_of(problem, placements):
+        return None
+    return Result(problem=problem, options=SolveOptions(), placements=placements, lower_bound_ms=0)
+
+
+def _tables(
+    kinds: Sequence[ShardingType], sequence: bool, scale: Scale, world: int, random: Random
+) -> list[Table]:
+    typical_rows = _between(scale.weights / 1e5, scale.weights / 20, random)
+    typical_length = _between(1, 50, random)
+    first = random.randrange(len(_WIDTHS))
+    widths = _WIDTHS[first : first + (1 if sequence else 3)]
+    weighted = not sequence and random.random() < 0.18
+    dtype = "fp16" if random.random() < 0.18 else "fp32"
+    modules = "ab" if random.random() < 0.15 else "a"
+    tables = []
+    for index, kind in enumerate(kinds):
+        width, rows = random.choice(widths), typical_rows * _between(0.1, 10, random)
+        if kind == "data_parallel":
+            share = _between(0.01, 2, random) * scale.replicated_weights
+            rows = min(rows, share / width / len(kinds))
+        length = max(1, round(typical_length * _between(0.3, 3, random)))
+        tables.append(
+            Table(
+                f"t{index}",
+                max(_LEAST_ROWS, world**2, round(rows)),
+                width,
+                pooling_factors=[length] * random.choice((1, 1, 1, 1, 1, 2, 3)),
+                sequence=sequence,
+                is_weighted=weighted,
+                dtype=dtype,
+                module=random.choice(modules),
+            )
+        )
+    return tables
+
+
+def _placements(
+    tables: Sequence[Table], kinds: Sequence[ShardingType], cluster: Cluster, random: Random
+) -> tuple[Placement, ...]:
+    """Pieces go to the ranks in turn, at random, or all to one."""
+    at_random = iter(lambda: random.randrange(2**30), None)
+    turns = random.choice((count(), count(), at_random, repeat(next(at_random))))
+    split = random.choice((2, 2, 4))
+    placements = []
+    for table, kind in zip(tables, kinds, strict=True):
+        span, most = cluster.span(kind), table.embedding_dim // _NARROWEST_SHARD
+        pieces = min(split, most) if kind in COLUMN_SPLIT_TYPES else 1
+        firsts = [next(turns) * span % cluster.world_size for _ in range(pieces)]
+        placements.append(
+            Placement(
+                module=table.module,
+                table=table.name,
+                sharding_type=kind,
+                compute_kernel="dense" if kind == "data_parallel" else "fused",
+                ranks=tuple(first + step for first in firsts for step in range(span)),
+            )
+        )
+    return tuple(placements)
+
+
+def _between(low: float, high: float, random: Random) -> float:
+    return math.exp(random.uniform(math.log(low), math.log(high)))

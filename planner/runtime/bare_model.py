@@ -1,0 +1,64 @@
+"""A model of nothing but a plan's tables, for timing the plan without the user's code."""
+
+import copy
+from collections.abc import Hashable
+
+from torch import nn
+
+from planner.problem import Entry
+from planner.result import Result
+from planner.runtime.stand_in import collection_of
+from planner.traits import feature_names, traits_of
+
+
+def pooling_factors(entry: Entry) -> dict[str, float]:
+    """By feature. One that nobody has named takes its table's name, with an index if several."""
+    factors, name = entry.rule.pooling_factors or entry.table.pooling_factors, entry.table.name
+    unnamed = [f"{name}_{index}" for index in range(len(factors))] if len(factors) > 1 else [name]
+    names = feature_names(entry) or unnamed
+    return dict(zip(names, factors * (len(names) // len(factors)), strict=True))
+
+
+def bare_model(result: Result) -> tuple[Result, nn.Module]:
+    """The model on the meta device, and the plan under that model's names.
+
+    Planned names need not be ones that torch takes, and one planned module can hold tables that
+    no single collection can.
+    """
+    problem = result.problem
+    paths: dict[Hashable, str] = {}
+    entries, placements, sharders = [], [], {}
+    for index, (entry, traits) in enumerate(zip(problem.entries, traits_of(problem), strict=True)):
+        path = paths.setdefault((traits.collection, traits.weighted), f"collection{len(paths)}")
+        names = {"module": path, "name": f"table{index}", "is_weighted": traits.weighted}
+        table = entry.table.model_copy(
+            update={**names, "feature_names": tuple(pooling_factors(entry))}
+        )
+        entries.append(entry.model_copy(update={"table": table}))
+        placements.append(
+            result.placements[index].model_copy(update={"module": path, "table": table.name})
+        )
+        sharders[path] = problem.sharder_of(entry.table)
+    renamed = problem.model_copy(
+        update={
+            "entries": tuple(entries),
+            "module_sharders": sharders,
+            "rules": (),
+            "from_model": True,
+        }
+    )
+    model = nn.Module()
+    for path in paths.values():
+        members = {entry.table.name: entry for entry in entries if entry.table.module == path}
+        model.add_module(path, collection_of(members))
+    return result.model_copy(update={"problem": renamed, "placements": tuple(placements)}), model
+
+
+def copy_of(model: nn.Module) -> nn.Module:
+    """Sharding and training change a model. A plain copy would lose the tables' optimizers."""
+    copied = copy.deepcopy(model)
+    for old, new in zip(model.parameters(), copied.parameters(), strict=True):
+        for name in ("_optimizer_classes", "_optimizer_kwargs"):
+            if hasattr(old, name):
+                setattr(new, name, getattr(old, name))
+    return copied

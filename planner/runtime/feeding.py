@@ -1,0 +1,75 @@
+"""The ids that each collection gets in a timed step: generated, or taken from a user's batch."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torchrec import KeyedJaggedTensor
+
+from constraints.errors import InputError, some_of
+from planner.problem import Problem
+from planner.runtime.bare_model import pooling_factors
+
+
+class _Feature(NamedTuple):
+    rows: int
+    pooling_factor: float
+
+
+class Feeder:
+    """Gives a `KeyedJaggedTensor` for each module path of the problem."""
+
+    def __init__(self, problem: Problem, seed: int) -> None:
+        self._batch_size = problem.batch_size
+        self._random = torch.Generator().manual_seed(seed)
+        self._features: dict[str, dict[str, _Feature]] = defaultdict(dict)
+        self._weighted = {e.table.module for e in problem.entries if e.table.is_weighted}
+        for entry in problem.entries:
+            features = self._features[entry.table.module]
+            for name, factor in pooling_factors(entry).items():
+                # The ids of a feature that tables share must suit the shortest.
+                own = _Feature(entry.table.num_embeddings, factor)
+                features[name] = min(own, features.get(name, own))
+
+    def generated(self) -> dict[str, Any]:
+        """Fresh each time, since a repeated batch would find its rows in the processor's cache."""
+        return {path: self._generated(path) for path in self._features}
+
+    def taken_from(self, batch: Any) -> dict[str, Any]:
+        ids = getattr(batch, "sparse_features", batch)
+        if not isinstance(ids, KeyedJaggedTensor):
+            raise InputError(
+                f"batches holds a {type(batch).__name__}. Give KeyedJaggedTensors or torchrec "
+                "batches, or give the model that takes these."
+            )
+        wanted = dict.fromkeys(name for names in self._features.values() for name in names)
+        if missing := [name for name in wanted if name not in ids.keys()]:  # noqa: SIM118
+            raise InputError(
+                f"batches lack the features {some_of(missing)}, and have {some_of(ids.keys())}. "
+                "Give the tables their feature_names."
+            )
+        if self._weighted and ids.weights_or_none() is None:
+            raise InputError("batches have no weights, and some tables are weighted. Add them.")
+        return {path: self._selected(path, ids) for path in self._features}
+
+    def _generated(self, path: str) -> Any:
+        features, random = self._features[path], self._random
+        factors = torch.tensor([feature.pooling_factor for feature in features.values()])[:, None]
+        # Rounded up or down at random, so that the mean is the pooling factor.
+        chance = torch.rand((len(features), self._batch_size), generator=random)
+        lengths = factors.floor().int() + (chance < factors.frac())
+        ids = [
+            torch.randint(feature.rows, (count,), generator=random)
+            for feature, count in zip(features.values(), lengths.sum(1).tolist(), strict=True)
+        ]
+        values = torch.cat(ids)
+        weights = torch.rand(len(values), generator=random) if path in self._weighted else None
+        return KeyedJaggedTensor(list(features), values, weights, lengths.flatten())
+
+    def _selected(self, path: str, ids: Any) -> Any:
+        names: Sequence[str] = list(self._features[path])
+        own = ids.permute([ids.keys().index(name) for name in names])
+        if path in self._weighted or own.weights_or_none() is None:
+            return own
+        return KeyedJaggedTensor(names, own.values(), None, own.lengths())

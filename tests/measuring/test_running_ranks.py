@@ -1,0 +1,109 @@
+"""Calibrating and measuring on two gloo ranks that already run. No speed is asserted."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+
+from planner import InputError, Table, load_profile
+from planner.measuring import probes
+from support.command import shardplan
+from support.jobs import quick_plan
+from support.ranks import run_on_ranks
+
+TABLES = [Table("user", 4000, 16, pooling_factors=3), Table("item", 300, 8)]
+RULES = {"user": "row_wise", "item": "data_parallel"}
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        configs = [
+            EmbeddingBagConfig(t.num_embeddings, t.embedding_dim, t.name, feature_names=[t.name])
+            for t in TABLES
+        ]
+        self.sparse, self.dense = EmbeddingBagCollection(configs), torch.nn.Linear(24, 1)
+
+    def forward(self, ids):
+        return self.dense(self.sparse(ids).values()).sum()
+
+
+def batch(keys=("item", "user"), size=8):
+    count = len(keys) * size
+    return KeyedJaggedTensor(list(keys), torch.arange(count), None, torch.ones(count, dtype=int))
+
+
+def refusal(call):
+    with pytest.raises(InputError) as caught:
+        call()
+    return str(caught.value)
+
+
+def everything(folder):
+    probes.SCALES["cpu"] = probes.Scale(32, 2, 1e6, 1e5, 1e4, 1e6, 1e5, 2**16)
+    found = {
+        "calibrate": shardplan(f"calibrate --hardware cpu --seconds 0.1 -o {folder}/here.yaml")
+    }
+    assert found["calibrate"].code == 0, found["calibrate"].err
+    dist.barrier()
+    settings = {"batch_size": 8, "optimizer": "adagrad", "constraints": RULES}
+    result = quick_plan(TABLES, folder / "here.yaml", **settings)
+    result.to_json(saved := folder / f"{dist.get_rank()}.json")
+    torch.save([batch(size=4), batch(size=4)], ids := folder / f"{dist.get_rank()}.pt")
+    found["given"] = shardplan(f"measure {saved} --steps 3 --batches {ids}")
+    found["no batches"] = shardplan(f"measure {saved} --batches {saved}")
+
+    model = Model()
+    before = {name: weight.clone() for name, weight in model.state_dict().items()}
+    found["whole"] = result.measure(model, [batch()], steps=4)
+    found["untouched"] = all(torch.equal(w, before[name]) for name, w in model.state_dict().items())
+    own = batch(["item"] if dist.get_rank() else ["item", "user"])
+    found["lacking"] = refusal(lambda: result.measure(batches=[own]))
+    found["other world"] = refusal(quick_plan(TABLES, "cpu", 4).measure)
+    return found
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranks")
+
+
+@pytest.fixture(scope="module")
+def by_rank(folder):
+    return run_on_ranks(everything, folder)
+
+
+def test_the_first_rank_writes_a_profile_with_its_errors(by_rank, folder):
+    first, second = (found["calibrate"] for found in by_rank)
+    calibration = load_profile(folder / "here.yaml").calibration
+    assert (first.code, second.code, second.out, second.err) == (0, 0, "", "")
+    assert "shardplan: timing all_to_all" in first.err
+    assert "too few to trust" in first.out
+    assert calibration.steps.error.points == probes.ONE_ROUND
+    assert calibration.steps.lookup_error.points > probes.ONE_ROUND
+    assert calibration.links[0].error.points == 4 * 5
+    assert any(dict(calibration.steps.ns).values())
+
+
+def test_the_command_takes_batches_from_a_file(by_rank):
+    given = by_rank[0]["given"]
+    assert "with given batches" in given.out
+    assert "batches of 8, and some given had 4" in given.out
+    assert by_rank[1]["given"] == (0, "", "")
+    assert "not a list of KeyedJaggedTensors" in by_rank[0]["no batches"].err
+
+
+def test_a_whole_model_is_measured_and_left_as_it_was(by_rank):
+    first, second = (found["whole"] for found in by_rank)
+    assert first.steps_ms == second.steps_ms
+    assert len(first.steps_ms) == 4
+    assert "include the dense model" in first._repr_html_()
+    assert all(found["untouched"] for found in by_rank)
+    ranks = first.ranks
+    assert list(ranks.measured_table_bytes) == pytest.approx(ranks.estimated_table_bytes, rel=0.01)
+
+
+def test_a_mistake_on_one_rank_is_raised_on_all(by_rank):
+    for found in by_rank:
+        assert "lack the features 'user'" in found["lacking"]
+        assert "for 4 ranks, and 2 are running" in found["other world"]
