@@ -21,7 +21,7 @@ def calibrate(
     progress: Annotated[bool, typer.Option(help="Show what is being timed.")] = True,
     as_json: flags.Json = False,
 ) -> None:
-    """Time this machine for two minutes, and write a profile that is fitted to it.
+    """Time this machine for two minutes, and fit a profile to it.
 
     It starts its own ranks, or joins those of torchrun. Keep the machine otherwise idle.
 

@@ -23,7 +23,7 @@ def measure(
     ] = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Run a plan, and show its measured step time and memory beside the estimated.
+    """Run a plan, and measure its step time and memory.
 
     It starts its own ranks, or joins those of torchrun.
 
