@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from constraints.errors import TimeLimitError
 from planner.candidates.history import History
+from planner.candidates.menus import drop_twins
 from planner.fastest import Fastest, NoPlanError, Solved, fastest_plans
 from planner.options import Policy
 from planner.passes import Variant
@@ -82,6 +83,10 @@ def _traded(
     twins = policy.name != "headroom"
     for widest in (last_resort or bool(history and history.has_narrow_shards), True):
         menus = variant.menus(widest, twins or widest)
+        if history:
+            in_use = {past.placement.sharding_type for past in history.pasts.values()}
+            in_use |= {choice.candidate.sharding_type for choice in plan.choices}
+            drop_twins(menus, variant.problem.cluster, ruled=True, kept_types=in_use)
         space = Space(menus, variant.problem.cluster, plan.where.in_order)
         if (choices := space.adopted(plan.choices)) is not None:
             break

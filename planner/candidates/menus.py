@@ -1,7 +1,7 @@
 """Groups alike tables, and gives each group the candidates that are worth a search."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 
 from constraints.vocabulary import PAIRS
@@ -89,7 +89,7 @@ def menus_of(
     menus = (cache or MenuCache()).menus(problem, alike, last_resort)
     if not twins:
         ruled = permit_of(problem).used != PAIRS or any(r.sharding_types or r.bonds for r in alike)
-        _drop_twins(menus, problem.cluster, ruled)
+        drop_twins(menus, problem.cluster, ruled)
     return menus
 
 
@@ -133,11 +133,13 @@ def requests_of(problem: Problem, traits: Sequence[Traits]) -> list[Request]:
     return [requests[index] for index in range(len(traits))]
 
 
-def _drop_twins(menus: Sequence[Menu], cluster: Cluster, ruled: bool) -> None:
+def drop_twins(
+    menus: Sequence[Menu], cluster: Cluster, ruled: bool, kept_types: Collection[str] = ()
+) -> None:
     """Drops a candidate when a simpler type gives the same shards, or plainly better ones."""
     # A needy candidate may want others to join it in its type, and then twins are not equal.
     # Where no rule limits types, a table with empty shards can usually take one that needs nobody.
-    wanted = {
+    wanted = set(kept_types) | {
         candidate.sharding_type
         for menu in menus
         for candidate in menu.candidates

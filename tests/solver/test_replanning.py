@@ -108,6 +108,15 @@ def test_one_table_added_to_120_moves_under_5_percent_of_the_weights(job, old):
     assert not [warning for warning in new.warnings if "will not load" in warning]
 
 
+@pytest.mark.parametrize("ids", [3, 10, 20, 40])
+def test_a_new_table_takes_no_twin_of_a_plainer_type(ids):
+    tables = [Table(f"t{i}", 10**6, 64, pooling_factors=5) for i in range(16)]
+    job = {"world_size": 8, "optimizer": "adagrad"}
+    added = Table("new", 10**6, 128, pooling_factors=ids)
+    new = quick_plan([*tables, added], **job, previous=quick_plan(tables, **job))
+    assert not {"table_column_wise", "table_row_wise", "grid_shard"} & set(new.tables.sharding_type)
+
+
 def test_an_unchanged_job_keeps_its_plan_and_takes_it_from_a_file(job, old, tmp_path):
     old.to_json(tmp_path / "old.json")
     again = quick_plan(unlike_tables(120), **job, previous=tmp_path / "old.json")
