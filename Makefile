@@ -14,7 +14,7 @@ demo: install
 		examples/train_dlrm.py build/dlrm-small.json
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .
