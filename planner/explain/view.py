@@ -102,9 +102,17 @@ def _row(one: Alternative, swap: Swap, mark: str) -> list[str]:
 def _excluded(survey: Survey) -> list[str]:
     groups: dict[Exclusion, list[Alternative]] = defaultdict(list)
     for one in survey.others:
-        if one.exclusion:
+        if one.exclusion and not _is_only_too_large(one, survey):
             groups[one.exclusion].append(one)
     return [f"{_named(members, survey)}: {why.reason}." for why, members in groups.items()]
+
+
+def _is_only_too_large(one: Alternative, survey: Survey) -> bool:
+    """Of a choice's cache sizes, only the smallest says whether the choice fits."""
+    if not (one.load_factor and one.exclusion and one.exclusion.cause == "memory"):
+        return False
+    alike = (other for other in (survey.chosen, *survey.others) if other[:3] == one[:3])
+    return any((other.load_factor or 1) < one.load_factor for other in alike)
 
 
 def _named(members: Sequence[Alternative], survey: Survey) -> str:

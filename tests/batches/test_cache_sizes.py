@@ -181,3 +181,10 @@ def test_headroom_gives_up_cache_and_simple_does_not():
     job = {"slowdown": 1.0, "use": "*_wise"}
     assert sizes(cached_plan(PAIR, 5, policy="headroom", **job))["wide_taste"] < 0.05
     assert sizes(cached_plan(PAIR, 5, policy="simple", world_size=2, **job))["wide_taste"] == 0.5
+
+
+def test_an_explanation_does_not_exclude_a_choice_for_its_larger_caches():
+    explained = cached_plan(PAIR, 5).explain("wide_taste")
+    too_large = explained.alternatives.query("excluded_by == 'memory'")
+    assert too_large.load_factor.tolist() == [1]
+    assert "even alone" not in repr(explained)
