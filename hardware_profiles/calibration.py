@@ -64,6 +64,7 @@ class Terms(Frozen):
     weighted_read: Amount = 0.0
     write: Amount = 0.0
     sequence_write: Amount = 0.0
+    cold_page: Amount = 0.0
     cold_row: Amount = 0.0
     cold_read: Amount = 0.0
     update: Amount = 0.0
@@ -84,6 +85,7 @@ class Terms(Frozen):
     host_output: Amount = 0.0
     column_sequence: Amount = 0.0
     row_sequence: Amount = 0.0
+    replica_shard: Amount = 0.0
     replica: Amount = 0.0
     replica_element_state: Amount = 0.0
     replica_row_state: Amount = 0.0

@@ -21,7 +21,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="default: all models")
     parser.add_argument("--seed", type=int, default=_REPORTED_SEED, help="of the generated models")
-    parser.add_argument("--seconds", type=float, default=32, help="for each model")
+    parser.add_argument("--seconds", type=float, default=30, help="for each model")
     parser.add_argument("--profile", type=Path, help="default: calibrate first")
     parser.add_argument("--output", type=Path, default=Path("build"), help="a folder")
     arguments = parser.parse_args()

@@ -19,6 +19,7 @@ from planner.cost.batch import Floats, ShardBatch
 from planner.traits import Traits
 
 MS_PER_NS = 1e-6
+_PAGE_BYTES = 4096
 # Shards well below these sizes stay within a processor's caches: of addresses, and of data.
 _ADDRESS_CACHE_BYTES, _DATA_CACHE_BYTES = 2**23, 2**22
 
@@ -51,10 +52,11 @@ def of_type(sharding_type: ShardingType, sequence: bool) -> dict[str, float]:
 
 
 def of_lookups(shards: ShardBatch) -> dict[str, Floats]:
-    rows, width = np.maximum(shards.rows, 1), shards.width
+    width = shards.width
     size = shards.rows * width * shards.element_bytes
-    # The distinct rows of a step, if all are equally likely.
-    touched = shards.rows * -np.expm1(-shards.ids / rows)
+    touched = _distinct(shards.ids, shards.rows)
+    pages = np.minimum(touched, _distinct(shards.ids, size / _PAGE_BYTES))
+    cold = size / (size + _ADDRESS_CACHE_BYTES)
     fused, reads = ~shards.dense, shards.ids * width
     updated = touched * width * fused
     element_states, row_states = _states(shards)
@@ -67,7 +69,8 @@ def of_lookups(shards: ShardBatch) -> dict[str, Floats]:
         "weighted_read": reads * shards.weighted,
         "write": shards.output_elements,
         "sequence_write": shards.output_elements * shards.sequence,
-        "cold_row": touched * size / (size + _ADDRESS_CACHE_BYTES),
+        "cold_page": pages * cold,
+        "cold_row": touched * cold,
         "cold_read": touched * width * size / (size + _DATA_CACHE_BYTES),
         "update": updated,
         "stateful_row": touched * fused * (element_states + row_states),
@@ -82,7 +85,7 @@ def of_exchanges(shards: ShardBatch) -> dict[str, Floats]:
     """Copying, sorting and joining what is sent."""
     by_rows, outputs = shards.row_wise | shards.host_wide, shards.output_elements
     return {
-        "sent_shard": np.ones_like(outputs),
+        "sent_shard": np.where(shards.replicated, 0.0, 1.0),
         "sent_bag": outputs / shards.width * ~shards.replicated,
         "sent_id": shards.ids * ~shards.replicated,
         "column_id": shards.ids * shards.by_columns,
@@ -101,10 +104,16 @@ def of_replicas(shards: ShardBatch) -> dict[str, Floats]:
     elements = shards.rows * shards.width * shards.replicated
     element_states, row_states = _states(shards)
     return {
+        "replica_shard": shards.replicated.astype(np.float64),
         "replica": elements,
         "replica_element_state": elements * element_states,
         "replica_row_state": elements * row_states,
     }
+
+
+def _distinct(draws: Floats, among: Floats) -> Floats:
+    """How many are drawn at least once, if all are equally likely."""
+    return np.asarray(among * -np.expm1(-draws / np.maximum(among, 1)))
 
 
 def _states(shards: ShardBatch) -> tuple[Floats, Floats]:

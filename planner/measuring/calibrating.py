@@ -1,7 +1,9 @@
 """What the ranks do in a calibration: time collectives, time probes, and fit."""
 
 import gc
+import logging
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,7 +27,9 @@ from planner.result import Result
 if TYPE_CHECKING:
     from planner.runtime.timed_group import TimedGroup
 
-_WARM_UP_STEPS, _TIMED_STEPS, _COLLECTIVE_REPEATS = 2, 6, 12
+_WARM_UP_STEPS, _COLLECTIVE_REPEATS = 2, 12
+# Short steps are the noisiest, and the ones that show fixed costs, so more of them are timed.
+_LEAST_STEPS, _MOST_STEPS, _MS_OF_A_PROBE = 5, 16, 160
 _SMALLEST_MESSAGE = 256
 _LEAST_BYTES_OF_A_RANK = 2**28
 
@@ -39,9 +43,9 @@ class Calibrating:
 
     def __call__(self, ranks: "TimedGroup", say: Say) -> Profile:
         start, cluster = time.monotonic(), self._cluster(ranks)
-        links = _links(ranks, cluster, say)
         timed: list[Timed] = []
-        with _young_garbage_only():
+        with _quietly(), _young_garbage_only():
+            links = _links(ranks, cluster, say)
             for plan in probes.probes(cluster):
                 timed.append(_timed(ranks, plan))
                 gc.collect()
@@ -53,7 +57,9 @@ class Calibrating:
         notes = list(self._notes(ranks, len(timed)))
 
         def fitted() -> Profile:
+            local = cluster.local_world_size
             return self.base.replace(
+                devices_per_host=local if cluster.hosts > 1 else self.base.devices_per_host,
                 calibration=Calibration(links=(links,), steps=fit_steps(timed, links)),
                 sources=(*self.base.sources, f"shardplan calibrate, on {ranks.description}"),
                 assumptions=(*self.base.assumptions, *notes),
@@ -108,10 +114,25 @@ def _timed(ranks: "TimedGroup", plan: Result) -> Timed:
     from planner.runtime.trial import Trial
 
     trial = Trial(ranks, plan)
-    trial.step_ms(_WARM_UP_STEPS)
-    steps_ms, lookup_ms = trial.step_and_lookup_ms(_TIMED_STEPS)
-    # The mean without the two extremes. Of so few steps, a median would be noisier.
-    return Timed(plan, float(np.mean(sorted(steps_ms)[1:-1])), lookup_ms)
+    count = round(_MS_OF_A_PROBE / min(trial.step_ms(_WARM_UP_STEPS)))
+    steps_ms, lookup_ms = trial.step_and_lookup_ms(min(max(count, _LEAST_STEPS), _MOST_STEPS))
+    # The mean of the middle half. Of so few steps, a median would be noisier.
+    cut = len(steps_ms) // 4
+    return Timed(plan, float(np.mean(sorted(steps_ms)[cut:-cut])), lookup_ms)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """torchrec logs a warning for nearly every probe, which would bury the progress."""
+    logger = logging.getLogger("torchrec")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            yield
+    finally:
+        logger.setLevel(level)
 
 
 @contextmanager

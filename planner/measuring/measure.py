@@ -46,6 +46,10 @@ def measure(
     cluster, machine = result.problem.cluster, read_machine()
     device = device or ("cuda" if cluster.device == "cuda" and _has_gpu(machine.gpus) else "cpu")
     own_ranks = process_group is None and launched() is None
+    if own_ranks and device == "cuda" and cluster.hosts > 1:
+        raise InputError(
+            f"The plan is for {cluster.hosts} hosts. Measure it there, under torchrun."
+        )
     if own_ranks:
         machine.check_ranks(cluster.world_size, device)
         machine.check_memory(_usage(result), range(cluster.world_size), device)
@@ -125,6 +129,8 @@ class _Task:
             yield f"The estimate is for {cluster.hosts} hosts, and all ranks ran on one."
         if self.model is not None and self.batches:
             yield "The measured figures include the dense model, and the estimates do not."
+        if not self.batches and any(entry.skew for entry in self.result.problem.entries):
+            yield "The estimate is for skewed ids, and generated ones are even. Give batches."
         planned = self.result.problem.batch_size
         ids = [getattr(batch, "sparse_features", batch) for batch in self.batches]
         sizes = {one.stride() for one in ids if hasattr(one, "length_per_key")} - {planned}

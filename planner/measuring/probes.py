@@ -108,7 +108,8 @@ def _tables(
     kinds: Sequence[ShardingType], sequence: bool, scale: Scale, world: int, random: Random
 ) -> list[Table]:
     typical_rows = _between(scale.weights / 1e5, scale.weights / 20, random)
-    typical_length = _between(1, 50, random)
+    # Many real models look up one id for each feature.
+    typical_length = 0 if random.random() < 0.2 else _between(1, 50, random)
     first = random.randrange(len(_WIDTHS))
     widths = _WIDTHS[first : first + (1 if sequence else 3)]
     weighted = not sequence and random.random() < 0.18

@@ -31,7 +31,7 @@ class TimedGroup:
         self.world_size: int = dist.get_world_size(self.group)
         has_gpu = torch.cuda.is_available() and "nccl" in dist.get_backend(self.group)
         if device == "cuda" and not has_gpu:
-            raise InputError("Timing on cuda needs a GPU and an nccl process group. Use the cpu.")
+            raise InputError("Timing on cuda needs a GPU and an nccl process group. Name the cpu.")
         self.device = torch.device("cpu")
         if has_gpu and device != "cpu":
             self.device = torch.device("cuda", torch.cuda.current_device())

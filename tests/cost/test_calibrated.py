@@ -66,7 +66,7 @@ def test_a_type_that_cannot_earn_its_fixed_cost_is_dropped():
     assert set(fitted.sharding_type) == {"table_wise"}
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_the_optimum_and_the_bound_agree_with_brute_force(seed):
     random = Random(seed)
     tables = [

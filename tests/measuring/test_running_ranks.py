@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 
 from planner import InputError, Table, load_profile
-from planner.measuring import probes
+from planner.measuring import calibrating, probes
 from support.command import shardplan
 from support.jobs import quick_plan
 from support.ranks import run_on_ranks
@@ -40,6 +40,7 @@ def refusal(call):
 
 
 def everything(folder):
+    calibrating._MOST_STEPS = calibrating._COLLECTIVE_REPEATS = 4
     probes.SCALES["cpu"] = probes.Scale(32, 2, 1e6, 1e5, 1e4, 1e6, 1e5, 2**16)
     found = {
         "calibrate": shardplan(f"calibrate --hardware cpu --seconds 0.1 -o {folder}/here.yaml")
