@@ -79,14 +79,14 @@ def _traded(
         shards, types = sum(c.shards for c in candidates), {c.sharding_type for c in candidates}
         return Compromise(plan.choices, (sum(c.offloaded for c in candidates), shards, len(types)))
     variant, last_resort = plan.where
-    # A twin type saves no time or memory, but it can save a type or a move.
+    # A twin type saves no time and seldom memory, but it can save a type or a move.
     twins = policy.name != "headroom"
     for widest in (last_resort or bool(history and history.has_narrow_shards), True):
         menus = variant.menus(widest, twins or widest)
         if history:
             in_use = {past.placement.sharding_type for past in history.pasts.values()}
             in_use |= {choice.candidate.sharding_type for choice in plan.choices}
-            drop_twins(menus, variant.problem.cluster, ruled=True, kept_types=in_use)
+            drop_twins(menus, variant.problem.cluster, True, kept_types=in_use, keep_cached=widest)
         space = Space(menus, variant.problem.cluster, plan.where.in_order)
         if (choices := space.adopted(plan.choices)) is not None:
             break

@@ -89,7 +89,7 @@ def menus_of(
     menus = (cache or MenuCache()).menus(problem, alike, last_resort)
     if not twins:
         ruled = permit_of(problem).used != PAIRS or any(r.sharding_types or r.bonds for r in alike)
-        drop_twins(menus, problem.cluster, ruled)
+        drop_twins(menus, problem.cluster, ruled, keep_cached=last_resort)
     return menus
 
 
@@ -134,9 +134,17 @@ def requests_of(problem: Problem, traits: Sequence[Traits]) -> list[Request]:
 
 
 def drop_twins(
-    menus: Sequence[Menu], cluster: Cluster, ruled: bool, kept_types: Collection[str] = ()
+    menus: Sequence[Menu],
+    cluster: Cluster,
+    ruled: bool,
+    *,
+    kept_types: Collection[str] = (),
+    keep_cached: bool = False,
 ) -> None:
-    """Drops a candidate when a simpler type gives the same shards, or plainly better ones."""
+    """Drops a candidate when a simpler type gives the same shards, or plainly better ones.
+
+    Each type has a cache of its own, so a cached twin can spare its rows the padding.
+    """
     # A needy candidate may want others to join it in its type, and then twins are not equal.
     # Where no rule limits types, a table with empty shards can usually take one that needs nobody.
     wanted = set(kept_types) | {
@@ -150,7 +158,9 @@ def drop_twins(
         menu.candidates = [
             candidate
             for candidate in menu.candidates
-            if candidate.sharding_type in wanted or offered.isdisjoint(_simpler(candidate, cluster))
+            if candidate.sharding_type in wanted
+            or (keep_cached and candidate.cache_column)
+            or offered.isdisjoint(_simpler(candidate, cluster))
         ]
 
 

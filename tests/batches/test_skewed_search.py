@@ -10,7 +10,7 @@ import pytest
 
 from planner import InfeasibleError, Plan, SolveOptions, Table
 from planner.candidates.cache_sizes import cache_sizes
-from planner.candidates.menus import menus_of
+from planner.candidates.menus import drop_twins, menus_of
 from planner.cost.usage import usage_of
 from planner.options import Policy
 from planner.pipeline import solve_problem
@@ -106,7 +106,9 @@ def test_a_policy_finds_its_best_within_the_slowdown(policy, batch):
             continue
         traits = traits_of(problem)
         # Headroom is not offered twin types, though one can spare a cache its padding.
-        menus = menus_of(problem, traits, last_resort=True, twins=policy == "simple")
+        menus = menus_of(problem, traits, last_resort=True, twins=True)
+        if policy == "headroom":
+            drop_twins(menus, problem.cluster, ruled=True)
         kinds = {t: {c.sharding_type for c in m.candidates} for m in menus for t in m.tables}
         options = [[p for p in own if p.sharding_type in kinds[t]] for t, own in enumerate(options)]
         usages = {one: usage_of(one, traits, problem.cluster) for one in product(*options)}

@@ -137,3 +137,18 @@ def test_the_verifier_finds_each_fault(choice, ranks, fault):
     problem = problem_for([table], gpu(), 4, 2, rules=rules)
     assert faults_of(problem, [placed(table, "column_wise", [3, 0])]) == []
     assert fault in " ".join(faults_of(problem, [placed(table, choice, ranks)]))
+
+
+def test_a_twin_type_is_used_where_only_a_cache_of_its_own_fits():
+    """In one kernel the narrow table's slots would be padded to the wide one's width."""
+    tables = [sized("wide", 1, 256), sized("narrow", 10, 32)]
+    rules = {
+        "wide": "tw:cached",
+        "narrow": {
+            "sharding_types": ["tw", "cw"],
+            "compute_kernels": "cached",
+            "min_partition": 32,
+        },
+    }
+    result = quick_plan(tables, gpu(4), world_size=1, constraints=rules)
+    assert result.tables.sharding_type.tolist() == ["table_wise", "column_wise"]
