@@ -63,6 +63,8 @@ class Arguments:
         if isinstance(self.tables, str | os.PathLike) and is_job_file(self.tables):
             job = read_job(self.tables)
             given = {n: v for n, v in vars(self).items() if v is not None and n != "tables"}
+            if self.previous is not None:
+                given.setdefault("policy", "stable")
             read = Arguments(**{**job.arguments, **given, "notes": (*self.notes, *job.notes)})
         if isinstance(read.tables, str | os.PathLike):
             tables, notes = read_tables_file(read.tables)

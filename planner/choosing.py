@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from constraints.errors import TimeLimitError
@@ -55,19 +56,23 @@ def _keeping_state(
     whole: Variant, fresh: Fastest, history: History, familiar: set[Key], engine: Engine
 ) -> Fastest:
     """The fastest plans into which a checkpoint loads, or else the fresh ones."""
+    # Judged once, on all candidates: a pass or a type that lacks the right one must then fail.
+    kept = history.keepable(whole.menus(last_resort=True, twins=True))
+    loadable = partial(history.loadable, kept)
     if not any(
         history.loses_state(table, choice.candidate.sharding_type, choice.candidate.pieces)
         for plan in fresh.plans
         for table, choice in enumerate(plan.choices)
+        if table in kept
     ):
         plans = [
-            plan._replace(where=plan.where._replace(variant=variant.narrowed(history.loadable)))
+            plan._replace(where=plan.where._replace(variant=variant.narrowed(loadable)))
             for plan in fresh.plans
             for variant in [plan.where.variant]
         ]
         return fresh._replace(plans=plans)
     with suppress(NoPlanError, GaveUpError, TimeLimitError):
-        return fastest_plans(whole.narrowed(history.loadable), engine, familiar, patient=False)
+        return fastest_plans(whole.narrowed(loadable), engine, familiar, patient=False)
     return fresh
 
 

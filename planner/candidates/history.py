@@ -1,7 +1,7 @@
 """What a previous plan means for each candidate: the bytes it moves, and the state it loses."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,6 +17,9 @@ from planner.problem import Problem
 from planner.result import Placement, Result, column_blocks, shard_array
 from planner.traits import Traits, traits_of
 
+_NONE_IN_COMMON = (
+    "No table has the module and name of one in the previous plan, so nothing was kept from it."
+)
 _RESHAPED = (
     "These tables changed shape, so neither their weights nor their optimizer state will load "
     "from an old checkpoint as they are"
@@ -111,14 +114,27 @@ class History:
         return kept
 
     def loses_state(self, table: int, kind: ShardingType, column_blocks: int) -> bool:
-        """Whether a checkpoint's optimizer state would not load into the table placed so."""
+        """Whether the placement keeps a checkpoint's optimizer state from loading."""
         past = self.pasts.get(table)
-        return past is not None and _state_form(past.traits, kind, column_blocks) != _state_form(
+        if past is None or past.traits.optimizer != self._traits[table].optimizer:
+            return False
+        return _state_form(past.traits, kind, column_blocks) != _state_form(
             past.traits, past.placement.sharding_type, past.column_blocks
         )
 
-    def loadable(self, menus: Sequence[Menu]) -> list[Menu]:
-        """Without the candidates that lose state, wherever a table has others."""
+    def keepable(self, menus: Sequence[Menu]) -> set[int]:
+        """The tables whose state loads as it is into one of their candidates."""
+        return {
+            table
+            for menu in menus
+            for table in menu.tables
+            if table in self.pasts
+            and not self._is_reshaped(table)
+            and not all(self.loses_state(table, c.sharding_type, c.pieces) for c in menu.candidates)
+        }
+
+    def loadable(self, kept: Collection[int], menus: Sequence[Menu]) -> list[Menu]:
+        """Without the candidates that lose the state of these tables, even if none is left."""
         narrowed = []
         for menu in menus:
             alike: dict[tuple[Candidate, ...], list[int]] = defaultdict(list)
@@ -126,9 +142,9 @@ class History:
                 safe = [
                     c
                     for c in menu.candidates
-                    if not self.loses_state(table, c.sharding_type, c.pieces)
+                    if table not in kept or not self.loses_state(table, c.sharding_type, c.pieces)
                 ]
-                alike[tuple(safe or menu.candidates)].append(table)
+                alike[tuple(safe)].append(table)
             # Copies, since the search sets a candidate aside for every menu that holds it.
             narrowed += [
                 replace(menu, tables=tables, candidates=[replace(c) for c in candidates])
@@ -137,18 +153,24 @@ class History:
         return narrowed
 
     def cautions(self, placements: Sequence[Placement]) -> Iterator[str]:
+        if not self.pasts:
+            yield _NONE_IN_COMMON
         found: dict[str, list[str]] = defaultdict(list)
         for table, past in self.pasts.items():
             now, was, kind = self._traits[table], past.traits, placements[table].sharding_type
             blocks = len(placements[table].ranks) // self._problem.cluster.span(kind)
             label = self._problem.entries[table].label
-            if (now.rows, now.dim) != (was.rows, was.dim):
+            if self._is_reshaped(table):
                 found[_RESHAPED].append(label)
             elif now.optimizer != was.optimizer:
                 found[_OTHER_OPTIMIZER].append(label)
             elif self.loses_state(table, kind, blocks):
                 found[_OTHER_FORM].append(label)
-        return (f"{caution}: {some_of(tables)}." for caution, tables in found.items())
+        yield from (f"{caution}: {some_of(tables)}." for caution, tables in found.items())
+
+    def _is_reshaped(self, table: int) -> bool:
+        now, was = self._traits[table], self.pasts[table].traits
+        return (now.rows, now.dim) != (was.rows, was.dim)
 
 
 def _state_form(table: Traits, kind: ShardingType, column_blocks: int) -> Hashable:

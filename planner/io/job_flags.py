@@ -32,6 +32,8 @@ def job_with_flags(
     """`others` are arguments of `plan()`. A value of None, there or in `options`, is not given."""
     job = Job() if path is None else _job_in(path)
     arguments = job.arguments
+    if others.get("previous") is not None:
+        arguments.pop("policy", None)
     arguments |= _given(others)
     job.files += [value for value in others.values() if isinstance(value, Path)]
     if hardware:

@@ -6,6 +6,7 @@ import pytest
 
 from planner import InputError, Plan, SolveOptions, Table
 from planner.cost.usage import usage_of
+from planner.io.job_flags import job_with_flags
 from planner.options import Policy
 from planner.pipeline import solve_problem
 from planner.report.changes import changes_of
@@ -169,3 +170,49 @@ def test_state_is_lost_for_as_few_tables_as_memory_allows():
 def test_a_bad_previous_plan_is_named(arguments, message):
     with pytest.raises(InputError, match=message):
         quick_plan(HOT, **arguments)
+
+
+def lost_state(result):
+    return [warning for warning in result.warnings if "number of column blocks" in warning]
+
+
+def test_narrow_column_blocks_are_kept_after_their_rule_has_gone():
+    tables, job = [Table("a", 10**6, 32)], {"world_size": 4, "optimizer": "rowwise_adagrad"}
+    rules = {"a": {"sharding_types": "cw", "min_partition": 8}}
+    old = quick_plan(tables, constraints=rules, **job)
+    new = quick_plan(tables, previous=old, **job)
+    assert old.tables.num_shards.tolist() == new.tables.num_shards.tolist() == [4]
+    assert (old.diff(new).moved_bytes, lost_state(new)) == (0, [])
+
+
+@pytest.mark.parametrize(("rows", "kind"), [(10**6, "data_parallel"), (100, "row_wise")])
+def test_state_comes_before_the_slowdown_where_types_may_not_mix(rows, kind):
+    job = {"tables": [Table("a", rows, 32)], "hardware": "ascend-910b", "optimizer": "adagrad"}
+    new = quick_plan(**job, previous=quick_plan(**job, use=kind))
+    assert quick_plan(**job).tables.sharding_type.tolist() != [kind]
+    assert (new.tables.sharding_type.tolist(), lost_state(new)) == ([kind], [])
+
+
+@pytest.mark.parametrize(("old_rows", "old_optimizer"), [(10**6, "adam"), (1000, "adagrad")])
+def test_no_time_is_paid_for_state_that_cannot_load_anyway(old_rows, old_optimizer):
+    old = quick_plan([Table("a", old_rows, 128)], optimizer=old_optimizer, use="dp")
+    job = {"tables": [Table("a", 10**6, 128)], "optimizer": "adagrad"}
+    new = quick_plan(**job, previous=old)
+    assert new.step_ms <= 1.05 * quick_plan(**job).step_ms
+    assert len(new.warnings) == 1
+
+
+def test_a_previous_plan_of_other_tables_gets_a_warning():
+    old, new = ([Table("a", 1000, 64, module=module)] for module in ("ebc", "sparse.ebc"))
+    assert "nothing was kept" in " ".join(quick_plan(new, previous=quick_plan(old)).warnings)
+
+
+def test_previous_overrides_the_policy_of_a_job_file(tmp_path):
+    job, old = tmp_path / "job.yaml", tmp_path / "old.json"
+    job.write_text("tables: {a: {num_embeddings: 1M, embedding_dim: 64}}\npolicy: simple")
+    quick_plan(job).to_json(old)
+    flagged = job_with_flags(job, hardware=["h100"], world_size=2, previous=old).arguments
+    assert quick_plan(job, previous=old).policy == "stable"
+    assert quick_plan(**flagged | {"tables": job}).policy == "stable"
+    with pytest.raises(InputError, match="makes no use of previous"):
+        quick_plan(job, previous=old, policy="simple")
