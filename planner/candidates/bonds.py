@@ -114,6 +114,21 @@ def regions_of(bonds: Sequence[Bonds | None]) -> list[Region]:
     return regions
 
 
+def joined_pins(bonds: Sequence[Bonds | None]) -> list[Region]:
+    """One for the ranks of each chain of pins that overlap."""
+    pins = {index: one.ranks for index, one in enumerate(bonds) if one and one.ranks}
+    distinct = dict.fromkeys(pins.values())
+    unions: list[frozenset[int]] = []
+    for ranks in distinct:
+        touched = [union for union in unions if union & ranks]
+        unions = [*(union for union in unions if not union & ranks), ranks.union(*touched)]
+    return [
+        Region([index for index, ranks in pins.items() if ranks <= union], union, len(union))
+        for union in unions
+        if union not in distinct
+    ]
+
+
 def _windows(entry: Entry, cluster: Cluster) -> tuple[Window, ...]:
     tower = entry.wrapper.host_group if entry.wrapper else None
     windows = (

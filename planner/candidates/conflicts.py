@@ -6,7 +6,7 @@ from itertools import chain, combinations
 
 from constraints.errors import Conflict, some_of
 from hardware_profiles.units import format_size
-from planner.candidates.bonds import Region, regions_of
+from planner.candidates.bonds import Region, joined_pins, regions_of
 from planner.candidates.candidate import Candidate, Menu
 from planner.candidates.pricing import BY_ROWS_WITH_MEAN
 from planner.problem import Problem
@@ -141,7 +141,8 @@ def _memory_shortfalls(problem: Problem, menus: Sequence[Menu]) -> Iterator[Conf
     cluster = problem.cluster
     devices, hosts = cluster.usable_device_bytes(), cluster.usable_host_bytes()
     everything = Region(list(range(len(menus))), None, cluster.world_size)
-    for members, pins, size in (*regions_of([menu.bonds for menu in menus]), everything):
+    bonds = [menu.bonds for menu in menus]
+    for members, pins, size in (*regions_of(bonds), *joined_pins(bonds), everything):
         ranks = pins or range(cluster.world_size)
         near = {rank // cluster.local_world_size for rank in ranks}
         most_hosts = len(near) if size == len(ranks) else 1

@@ -5,7 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from constraints import vocabulary as words
-from constraints.use import pairs_among
+from constraints.use import pairs_among, spelt_out
 from constraints.vocabulary import Kernel, Pair, ShardingType
 from planner.candidates.bonds import Bonds
 from planner.candidates.cache_sizes import cache_sizes
@@ -54,6 +54,7 @@ class Permit:
     used: tuple[Pair, ...]
     # Whether `use` narrows the types, which asks for them just as a rule does.
     names_types: bool
+    mixes_types: bool = True
 
 
 def permit_of(problem: Problem) -> Permit:
@@ -61,7 +62,7 @@ def permit_of(problem: Problem) -> Permit:
     used = supported
     if problem.use:
         used = tuple(pair for pair in problem.use.allowed() if pair in supported)
-    return Permit(supported, used, problem.use_names_types)
+    return Permit(supported, used, problem.use_names_types, problem.mixes_types)
 
 
 def options_of(
@@ -94,6 +95,8 @@ def options_of(
         options = [option for option in options if option.kernel != "dense"]
     if not asked:
         reasons.append("data_parallel and the dense kernel go only with each other")
+    elif not set(asked) & set(permit.used) and not permit.mixes_types:
+        reasons.append(f"its rules allow none of {list(spelt_out(permit.used))}")
     elif not set(asked) & set(permit.used):
         limit = "`use`" if set(asked) & set(permit.supported) else "the hardware"
         reasons.append(f"{limit} allows none of the types and kernels that its rules do")

@@ -13,7 +13,7 @@ from planner.problem import Problem
 _STEP_WORK = 0.2
 _MOST_DROPPED_ALONE = 4
 # In the order in which they are tried. The first kernel and the first type that work are offered.
-_KERNELS = ("fused", "fused_uvm_caching", "fused_uvm")
+_KERNELS = ("fused", "fused_uvm_caching", "fused_uvm", "dense")
 _TYPES = ("row_wise", "column_wise", "table_wise", "data_parallel", "table_row_wise", "grid_shard")
 _WIDTH_STEP = 4
 
@@ -25,9 +25,13 @@ def rule_fixes(demands: Demands, clashing: Sequence[Demand], trials: Trials) -> 
         yield Fix(_dropping(demands, dropped), demands.rewritten(dict.fromkeys(dropped))[1])
     # Two rules may each leave out what would help, so the clash is also widened as a whole.
     targets = [*drops, list(dict.fromkeys([*clashing, *(drops[0] if drops else ())]))]
+    offered = None
     for noun, names in (("kernel", _KERNELS), ("type", _TYPES)):
         trials.allow(_STEP_WORK)
-        if fix := _widening(demands, targets, noun, names, trials):
+        # The dense kernel and data_parallel can be one change under two names.
+        fix = _widening(demands, targets, noun, names, trials)
+        if fix and fix.arguments != offered:
+            offered = fix.arguments
             yield fix
     trials.allow(_STEP_WORK)
     yield from _padding(demands.problem, trials)

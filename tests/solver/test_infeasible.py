@@ -138,3 +138,24 @@ def test_a_job_file_gives_each_rule_its_line(tmp_path):
         ("b", f"{job}, line 8"),
     }
     assert f"Drop the rule 'a' ({job}, line 7)." in error.fixes
+
+
+def test_overlapping_pins_are_told_the_bytes_that_they_lack_together():
+    tables = [sized(name, 7) for name in "abcdefg"]
+    rules = {"[abcd]": Rule("tw:fused", ranks=[0, 2]), "[efg]": Rule("tw:fused", ranks=[1, 2])}
+    error = explained(tables=tables, hardware=gpu(16), world_size=8, constraints=rules)
+    assert "on their 3 rank(s)" in error.conflicts[0]
+    assert error.conflicts[0].missing_bytes == pytest.approx(GIB, rel=0.01)
+
+
+@pytest.mark.parametrize("rules", [{"*": "*:fused", "a": "dp"}, {"*": "dp:fused"}])
+def test_a_replica_under_a_fused_rule_is_offered_the_dense_kernel(rules):
+    error = explained(tables=[Table("a", 100, 16)], hardware=gpu(), world_size=2, constraints=rules)
+    assert "Allow the kernel dense in the rule '*'." in error.fixes
+
+
+def test_a_job_with_no_use_is_not_told_that_use_is_to_blame():
+    tables, rules = [Table(name, 100, 16) for name in "ab"], {"a": "rw", "b": "dp"}
+    error = explained(tables=tables, hardware="ascend-910b", world_size=2, constraints=rules)
+    assert "`use`" not in str(error)
+    assert "'b' cannot be placed: its rules allow none of ['row_wise:fused']" in str(error)
