@@ -101,6 +101,11 @@ def as_rule(value: Any) -> Rule:
             return value
         if isinstance(value, str):
             return Rule(value)
+        if isinstance(value, list | tuple) and value and all(type(one) is str for one in value):
+            raise InputError(
+                f"{value!r:.40} is not a rule. Join names with '|', as in 'row_wise|table_wise', "
+                "or give the list as sharding_types."
+            )
         if isinstance(value, Mapping):
             return Rule(**{str(name): field for name, field in value.items()})
         if dataclasses.is_dataclass(value) and hasattr(value, "sharding_types"):

@@ -140,7 +140,8 @@ class Rule(Declared):
         known = _CHOICES[str(info.field_name)]
         return [
             name
-            for item in one_or_many(value)
+            for given in one_or_many(value)
+            for item in (given.split("|") if isinstance(given, str) else [given])
             for name in (isinstance(item, str) and shorthand.expanded(item, known)) or [item]
         ]
 

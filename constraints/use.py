@@ -107,5 +107,10 @@ def spelt_out(pairs: Collection[Pair]) -> tuple[str, ...]:
 def _flat(given: Any) -> list[Any]:
     """A YAML alias of a list, inside a list, nests."""
     items = one_or_many(given) or ()
+    if mapping := next((item for item in items if isinstance(item, Mapping)), None):
+        raise ValueError(
+            f"{mapping!r:.60} is not shorthand. Write it like row_wise:fused, with no space after "
+            "the ':'."
+        )
     nested = (_flat(item) if isinstance(item, list | tuple) else [item] for item in items)
     return [lower_name(item) for part in nested for item in part]

@@ -32,7 +32,7 @@ def load_profile(name_or_path: str | os.PathLike[str]) -> Profile:
     if not isinstance(name_or_path, str | os.PathLike):
         raise InputError(
             f"A {type(name_or_path).__name__} is not hardware. Give a profile's name or file, "
-            "a Profile, or a torchrec Topology."
+            "a Profile such as load_profile('h100').replace(...), or a torchrec Topology."
         )
     return find_profile(os.fspath(name_or_path), Path(), [])
 

@@ -1,8 +1,9 @@
 """One kind of device, with its host and links."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from constraints.schema import Count, Declared, DeviceName, NoBool
 from constraints.use import Use, allowed_by
@@ -40,7 +41,12 @@ class Profile(Declared):
         super().__init__(**fields)
 
     def replace(self, **fields: Any) -> "Profile":
-        """A copy with some fields changed, checked like a new profile."""
+        """A copy with some fields changed, checked like a new profile.
+
+        As under `extends`, a mapping for `supported` changes only the keys that it has.
+        """
+        if "supported" in fields:
+            fields["supported"] = _laid_over(self.supported, fields["supported"])
         return Profile(**{**dict(self), **fields})
 
     @model_validator(mode="after")
@@ -59,3 +65,10 @@ class Profile(Declared):
         except ValueError as error:
             raise ValueError(f"use: {error}") from None
         return self
+
+
+def _laid_over(old: Any, new: Any) -> Any:
+    if not (isinstance(old, BaseModel) and isinstance(new, Mapping)):
+        return new
+    fields = dict(old)
+    return fields | {key: _laid_over(fields.get(key), value) for key, value in new.items()}

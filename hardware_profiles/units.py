@@ -4,7 +4,9 @@ import re
 from decimal import Decimal
 from typing import Any
 
-_QUANTITY = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) *(?:([kKMGTP])(i?))?([Bb])(/s)?", re.ASCII)
+_QUANTITY = re.compile(
+    r"(\d{1,20}(?:\.\d{1,20})?) *(?:([kKMGTP])(i?))?([Bb])(?:(?<=b)it)?(/s|ps)?", re.ASCII
+)
 _PREFIXES = "KMGTP"
 
 

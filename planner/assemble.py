@@ -1,5 +1,6 @@
 """Builds a `Problem` from a user's tables, hardware and rules."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,7 @@ from pydantic import ValidationError
 
 from constraints.errors import InputError, bulleted, some_of
 from constraints.matching import merged
+from constraints.rule import apart_labels
 from constraints.schema import describe
 from constraints.use import Use, allowed_by, use_of
 from constraints.vocabulary import PAIRS, Optimizer
@@ -172,4 +174,22 @@ def problem_of(
         raise InputError(" ".join(describe(error, Problem))) from None
     if faults := limit_faults(problem):
         raise InputError(bulleted("The job is beyond its hardware:", faults))
+    inventory.notes += _label_notes(problem.entries)
     return problem
+
+
+def _label_notes(entries: Sequence[Entry]) -> list[str]:
+    """`apart="item"` reads like "apart from item", and is only a label."""
+    users: dict[tuple[str, str], list[Entry]] = defaultdict(list)
+    for entry in entries:
+        for label in apart_labels(entry.rule):
+            users["apart", label].append(entry)
+        if entry.rule.together:
+            users["together", entry.rule.together].append(entry)
+    names = {name for entry in entries for name in (entry.table.name, entry.label)}
+    return [
+        f"{kind}={label!r} is a group's label, and does not bind the table of that name. Give "
+        f"{label!r} the same label as {some_of([entry.label for entry in group])}."
+        for (kind, label), group in users.items()
+        if label in names and not any(label in (e.table.name, e.label) for e in group)
+    ]

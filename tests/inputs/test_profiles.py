@@ -142,3 +142,17 @@ def test_supported_merges_by_key_and_use_is_replaced_whole(tmp_path):
     widths = mine.supported.limits.embedding_dim
     assert (widths.min, widths.max, mine.supported.pairs) == (8, 512, built_in.supported.pairs)
     assert (mine.use.allowed(), mine.use.mix_types) == ((("data_parallel", "dense"),), True)
+
+
+def test_speeds_read_as_vendors_write_them():
+    assert [parse_speed(text) for text in ("400Gbps", "400 Gbit/s", "50GBps")] == [50e9] * 3
+    for text in ("400GBit/s", "400Gbit"):
+        with pytest.raises(ValueError, match="not a speed"):
+            parse_speed(text)
+
+
+def test_replacing_one_key_of_supported_keeps_the_others():
+    npu = load_profile("ascend-910b")
+    changed = npu.replace(supported={"limits": {"world_size": {"max": 16}}}).supported
+    assert (changed.limits.world_size.max, changed.limits.hosts.max) == (16, 1)
+    assert (changed.pairs, changed.mix_types) == (npu.supported.pairs, False)

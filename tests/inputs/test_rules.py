@@ -50,3 +50,9 @@ def test_a_bad_rule_names_its_key_and_field(rule, message):
 def test_all_bad_keys_are_reported_at_once():
     with pytest.raises(InputError, match=r"(?s)'contry' matches no table.*'item_\*' matches no"):
         rules_by_table({"contry": "row_wise", "item_*": "row_wise"}, TABLES)
+
+
+def test_names_join_with_a_bar_in_a_field_too_and_a_bare_list_is_told_so():
+    assert Rule(sharding_types="rw|tw", compute_kernels="uvm | fused") == Rule("tw|rw:fused|uvm")
+    with pytest.raises(InputError, match="Join names with"):
+        rules_by_table({"country": ["rw", "tw"]}, TABLES)

@@ -127,3 +127,17 @@ def test_a_saved_plan_is_checked_against_what_other_hardware_supports():
     result = quick_plan([sized("t", 1)], use="tw")
     with pytest.raises(InputError, match="the hardware does not support this choice"):
         result.check("ascend-910b")
+
+
+def test_a_space_after_the_colon_in_yaml_is_named():
+    with pytest.raises(InputError, match="no space after"):
+        kinds(use=[{"row_wise": "fused"}])
+
+
+@pytest.mark.parametrize("field", ["together", "apart"])
+def test_a_label_that_is_meant_as_a_table_gets_a_warning(field):
+    def warned(key):
+        warnings = quick_plan(TABLES, constraints={key: {field: "small"}}).warnings
+        return any("Give 'small' the same label as 'large'" in warning for warning in warnings)
+
+    assert (warned("large"), warned("*")) == (True, False)
