@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from constraints.errors import InputError, bulleted, suggestion
-from constraints.rule import CacheSettings, Rule
 from constraints.vocabulary import DTYPE_BYTES, Optimizer
+from planner.kernel_params import carried_params, check_kernel_params
 from planner.problem import Entry, Problem
 from planner.skew import Skew
 
@@ -96,10 +96,14 @@ def _traits(problem: Problem, entry: Entry) -> Traits:
     wrapper = entry.wrapper
     if wrapper and (misfit := wrapper.misfit(table.num_embeddings, problem.cluster.world_size)):
         raise InputError(misfit)
-    params: dict[str, Any] = {**sharder.fused_params, **entry.backward_params, **_carried(rule)}
+    params: dict[str, Any] = {
+        **sharder.fused_params,
+        **entry.backward_params,
+        **carried_params(rule),
+    }
     cluster, open_size = problem.cluster, "cache_load_factor" not in params
     load_factor = params.pop("cache_load_factor", DEFAULT_LOAD_FACTOR)
-    _check_kernel_params(params, load_factor)
+    check_kernel_params(params, load_factor)
     if params.get("use_one_tbe_per_table"):
         params["use_one_tbe_per_table"] = table.name
 
@@ -159,41 +163,6 @@ def _traits(problem: Problem, entry: Entry) -> Traits:
 def _collection(entry: Entry) -> Hashable:
     """The towers of one module each have a collection of their own."""
     return entry.table.module, entry.wrapper and entry.wrapper.tower_index
-
-
-def _carried(rule: Rule) -> dict[str, Any]:
-    """The rule's fields that torchrec hands to FBGEMM, under FBGEMM's names."""
-    cache = rule.cache_params or CacheSettings()
-    fields = {
-        "cache_algorithm": cache.algorithm,
-        "cache_load_factor": cache.load_factor,
-        "cache_reserved_memory": cache.reserved_memory,
-        "cache_precision": cache.precision,
-        "prefetch_pipeline": cache.prefetch_pipeline,
-        "multipass_prefetch_config": cache.multipass_prefetch_config,
-        "enforce_hbm": rule.enforce_hbm,
-        "stochastic_rounding": rule.stochastic_rounding,
-        "bounds_check_mode": rule.bounds_check_mode,
-        "output_dtype": rule.output_dtype,
-    }
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def _check_kernel_params(params: dict[str, Any], load_factor: Any) -> None:
-    if not isinstance(load_factor, int | float) or not 0 < load_factor <= 1:
-        raise InputError(f"cache_load_factor must be above 0 and at most 1, not {load_factor!r}.")
-    if params.get("cache_sets"):
-        raise InputError("cache_sets in fused_params is not supported. Set cache_load_factor.")
-    if params.get("output_dtype", "fp32") not in DTYPE_BYTES:
-        raise InputError(f"output_dtype {params['output_dtype']!r} must be fp32, fp16 or bf16.")
-    if params.get("cache_precision") not in (None, "fp32", "fp16"):
-        raise InputError(
-            f"the cache's precision {params['cache_precision']!r} must be fp32 or fp16."
-        )
-    if params.get("prefetch_pipeline") and params.get("cache_algorithm") == "lfu":
-        raise InputError("FBGEMM prefetches only into an LRU cache. Drop prefetch_pipeline or LFU.")
-    if params.get("multipass_prefetch_config") and not params.get("prefetch_pipeline"):
-        raise InputError("multipass_prefetch_config needs prefetch_pipeline=True.")
 
 
 def _traffic(entry: Entry, batch_size: int) -> tuple[float, float]:
