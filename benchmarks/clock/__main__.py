@@ -13,15 +13,15 @@ from planner.measuring.progress import status_line
 from planner.measuring.ranks import on_local_ranks
 from planner.report.calibration import calibration_lines
 
-# The cost terms were developed on the generated models of the seeds below 10.
-_REPORTED_SEED = 100
+# The cost terms were developed on the generated models of the seeds 1, 2 and 100.
+_REPORTED_SEED = 200
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="default: all models")
     parser.add_argument("--seed", type=int, default=_REPORTED_SEED, help="of the generated models")
-    parser.add_argument("--seconds", type=float, default=30, help="for each model")
+    parser.add_argument("--seconds", type=float, default=33, help="for each model")
     parser.add_argument("--profile", type=Path, help="default: calibrate first")
     parser.add_argument("--output", type=Path, default=Path("build"), help="a folder")
     arguments = parser.parse_args()

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.clock.plans import OURS, STOCK_TYPES, TORCHREC, TWIN, UNCALIBRATED, UNTOLD
-from benchmarks.clock.timing import Timing, Timings
+from benchmarks.clock.timing import CONTROLS, Timing, Timings
 from planner import Plan
 
 _MOST_ERROR, _LEAST_SPEARMAN, _LEAST_GAIN = 0.2, 0.8, 1.15
@@ -23,7 +23,9 @@ class Row(NamedTuple):
 
     @property
     def distinct(self) -> list[Timing]:
-        return list({id(t): t for name, t in self.by_plan.items() if name != TWIN}.values())
+        return list(
+            {id(t): t for name, t in self.by_plan.items() if name not in (TWIN, *CONTROLS)}.values()
+        )
 
     def errors(self, calibrated: bool = True) -> list[float]:
         return [abs(_estimate(one, calibrated) / _median(one) - 1) for one in self.distinct]
@@ -87,6 +89,8 @@ def _summary(rows: list[Row]) -> str:
     slower = [row.model for row in rows if row.gain() * (1 + row.noise) < 1]
     twins = [abs(row.gain(TORCHREC, TWIN) - 1) for row in rows]
     ratios = np.array([one.estimated_ms / _median(one) for row in rows for one in row.distinct])
+    controls = [row.by_plan[name] for row in rows for name in CONTROLS]
+    drift = np.median([_median(one) / one.estimated_ms for one in controls])
     lines = [
         f"{_verdict(bool(np.median(errors) <= _MOST_ERROR))} a median error within "
         f"{_MOST_ERROR:.0%}. It is {np.median(errors):.1%} over {len(errors)} plans, and "
@@ -108,6 +112,9 @@ def _summary(rows: list[Row]) -> str:
         f"{max(twins):.1%} at most. A model's even and odd rounds rank its plans with a "
         f"correlation of {np.median([row.repeatability for row in rows]):.2f} as the median, and "
         f"{min(row.repeatability for row in rows):.2f} at least.",
+        f"Drift: {len(controls)} plans from the calibration, timed again among these, took "
+        f"{drift:.2f} times their estimate as the median. With every estimate multiplied by that, "
+        f"the median error would be {np.median(np.abs(ratios * drift - 1)):.1%}.",
     ]
     return "\n".join(f"- {line}" for line in lines)
 

@@ -8,8 +8,10 @@ from random import Random
 from typing import NamedTuple
 
 from benchmarks.clock.models import Model
-from benchmarks.clock.plans import TWIN, plans_of
+from benchmarks.clock.plans import TWIN, WORLD, plans_of
 from planner import Plan, Profile
+from planner.assemble import cluster_of
+from planner.measuring.probes import probes
 from planner.measuring.ranks import Say
 from planner.result import Result
 from planner.runtime.timed_group import TimedGroup
@@ -17,6 +19,8 @@ from planner.runtime.trial import Trial
 
 # The first step of a turn is not counted: it finds another plan's rows in the caches.
 _STEPS_OF_A_TURN, _LEAST_ROUNDS = 4, 5
+# Plans that the calibration itself timed. Their error now is the machine's change of speed.
+CONTROLS = ("control", "second control")
 
 
 class Timing(NamedTuple):
@@ -44,16 +48,20 @@ class Race:
         own = self.models[ranks.rank :: ranks.world_size]
         planned = ranks.gathered({model.name: plans_of(model, self.profile) for model in own})
         plans = {name: found for part in planned for name, found in part.items()}
-        timings = {}
+        timings, models = {}, probes(cluster_of([self.profile], WORLD, WORLD))
         for model in self.models:
             say(f"timing {model.name}")
-            timings[model.name] = self._in_turn(ranks, plans[model.name])
+            seen = {name: next(models)[0] for name in CONTROLS}
+            timings[model.name] = self._in_turn(ranks, plans[model.name] | seen)
             gc.collect()
         return timings
 
     def _in_turn(self, ranks: TimedGroup, plans: dict[str, Result]) -> dict[str, Timing]:
         start, random = time.monotonic(), Random(0)
-        keys = {name: (plan.placements, name == TWIN) for name, plan in plans.items()}
+        keys = {
+            name: (plan.problem.entries[0].table, plan.placements, name == TWIN)
+            for name, plan in plans.items()
+        }
         timings = {keys[n]: Timing(plan, Plan(plan).step_ms, []) for n, plan in plans.items()}
         turns = [(Trial(ranks, timing.plan), timing.steps_ms) for timing in timings.values()]
         for trial, _ in turns:

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _WARM_UP_STEPS, _COLLECTIVE_REPEATS = 2, 12
 # Short steps are the noisiest, and the ones that show fixed costs, so more of them are timed.
-_LEAST_STEPS, _MOST_STEPS, _MS_OF_A_PROBE = 5, 16, 160
+_TURNS, _LEAST_STEPS, _MOST_STEPS, _MS_OF_A_TURN = 3, 2, 4, 45
 _SMALLEST_MESSAGE = 256
 _LEAST_BYTES_OF_A_RANK = 2**28
 
@@ -43,15 +43,15 @@ class Calibrating:
 
     def __call__(self, ranks: "TimedGroup", say: Say) -> Profile:
         start, cluster = time.monotonic(), self._cluster(ranks)
-        timed: list[Timed] = []
+        timed: list[list[Timed]] = []
         with _quietly(), _young_garbage_only():
             links = _links(ranks, cluster, say)
-            for plan in probes.probes(cluster):
-                timed.append(_timed(ranks, plan))
+            for plans in probes.probes(cluster):
+                timed.append(_timed(ranks, plans))
                 gc.collect()
-                # One clock decides, so that all ranks stop at the same plan.
+                # One clock decides, so that all ranks stop at the same model.
                 done = ranks.gathered((time.monotonic() - start) / self.seconds)[0]
-                say(f"timed {len(timed)} plans ({min(done, 1):.0%})")
+                say(f"timed {len(timed)} models ({min(done, 1):.0%})")
                 if done >= 1 and len(timed) >= probes.ONE_ROUND:
                     break
         notes = list(self._notes(ranks, len(timed)))
@@ -81,10 +81,10 @@ class Calibrating:
         # Hosts can differ in what `auto` reads, and all must draw the same probes.
         return cluster_of(ranks.gathered(plain)[:1], ranks.world_size, ranks.local_world_size)
 
-    def _notes(self, ranks: "TimedGroup", plans: int) -> Iterator[str]:
+    def _notes(self, ranks: "TimedGroup", models: int) -> Iterator[str]:
         yield from read_machine().crowding(len(ranks.neighbours), self.base.device)
-        if plans < probes.ENOUGH:
-            yield f"Only {plans} plans were timed, too few to trust. Calibrate for more seconds."
+        if models < probes.ENOUGH:
+            yield f"Only {models} models were timed, too few to trust. Calibrate for more seconds."
 
 
 def _free_bytes(ranks: "TimedGroup") -> int:
@@ -110,15 +110,22 @@ def _links(ranks: "TimedGroup", cluster: Cluster, say: Say) -> Links:
     return fit_links(timings, speed, cluster.world_size, cluster.hosts)
 
 
-def _timed(ranks: "TimedGroup", plan: Result) -> Timed:
+def _timed(ranks: "TimedGroup", plans: list[Result]) -> list[Timed]:
+    """In turn, so that a change in the machine's speed falls on all of them alike."""
     from planner.runtime.trial import Trial
 
-    trial = Trial(ranks, plan)
-    count = round(_MS_OF_A_PROBE / min(trial.step_ms(_WARM_UP_STEPS)))
-    steps_ms, lookup_ms = trial.step_and_lookup_ms(min(max(count, _LEAST_STEPS), _MOST_STEPS))
-    # The mean of the middle half. Of so few steps, a median would be noisier.
-    cut = len(steps_ms) // 4
-    return Timed(plan, float(np.mean(sorted(steps_ms)[cut:-cut])), lookup_ms)
+    trials = [Trial(ranks, plan) for plan in plans]
+    warm_ms = min(ms for trial in trials for ms in trial.step_ms(_WARM_UP_STEPS))
+    count = min(max(round(_MS_OF_A_TURN / warm_ms), _LEAST_STEPS), _MOST_STEPS)
+    turns = [[trial.step_and_lookup_ms(count) for trial in trials] for _ in range(_TURNS)]
+    timed = []
+    for plan, own in zip(plans, zip(*turns, strict=True), strict=True):
+        steps_ms = sorted(ms for steps, _ in own for ms in steps)
+        # The mean of the middle half. Of so few steps, a median would be noisier.
+        cut = len(steps_ms) // 4
+        lookup_ms = np.mean([by_rank for _, by_rank in own], axis=0).tolist()
+        timed.append(Timed(plan, float(np.mean(steps_ms[cut:-cut])), lookup_ms))
+    return timed
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Fits a calibration to timings. Errors are relative, so short and long ones count alike."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,14 +17,18 @@ from hardware_profiles.calibration import (
     traffic_share,
 )
 from planner.cost import terms
-from planner.cost.batch import Bools, Floats
+from planner.cost.batch import Bools, Floats, Ints
 from planner.cost.usage import usage_of
 from planner.result import Result
 from planner.traits import traits_of
 
-_FOLDS = 4
+# Shares no factor with the round of the probes, so that every fold has every type.
+_FOLDS = 5
 # An error beyond this counts by its size and not by its square, so that a stall does little harm.
 _OUTLIER = 0.15
+# Plans of one model that were timed in turn share most of their error, such as the machine's speed
+# just then. So much of that common error is forgiven, and their differences count the more.
+_FORGIVEN = 0.7
 _REWEIGHTINGS, _SWEEPS = 6, 400
 _MOST_EFFICIENCY = 1e6
 _LAUNCHES = ("exchanged_type", "replicated_type")
@@ -46,7 +50,9 @@ def fit_links(
         sizes, ms = np.array(sorted(by_size.items())).T
         at_peak_ms = sizes * traffic_share(name, world_size) / speed * 1000
         counts = np.column_stack([np.ones_like(ms), at_peak_ms])[:, None, :]
-        (latency_ms, slowness), held_out = _fit(counts, np.zeros((len(ms), 1)), ms)
+        (latency_ms, slowness), held_out = _fit(
+            counts, np.zeros((len(ms), 1)), ms, np.arange(len(ms))
+        )
         efficiency = 1 / max(slowness, 1 / _MOST_EFFICIENCY)
         fitted[name] = Link(latency_us=_short(latency_ms * 1000), efficiency=_short(efficiency))
         errors += list(held_out)
@@ -54,8 +60,10 @@ def fit_links(
     return Links(world_size=world_size, hosts=hosts, error=error, **fitted)
 
 
-def fit_steps(timed: Sequence[Timed], links: Links) -> Steps:
+def fit_steps(by_model: Sequence[Sequence[Timed]], links: Links) -> Steps:
     """The lookups are fitted first. The other terms explain what they and the links leave."""
+    timed = [one for rivals in by_model for one in rivals]
+    models = np.repeat(np.arange(len(by_model)), list(map(len, by_model)))
     only_links = Calibration(links=(links,), steps=Steps(ns=Terms()))
     counted = [_counted(one.plan, only_links) for one in timed]
     counts: Floats = np.array([one[0] for one in counted])
@@ -67,11 +75,13 @@ def fit_steps(timed: Sequence[Timed], links: Links) -> Steps:
     # A kernel's launch belongs to its type's fixed cost, so its price is only a bystander here.
     launches = np.array([name in _LAUNCHES for name in Terms.model_fields])
     own = (counts * (in_kernel | launches))[busy][:, None, :]
-    of_lookups, lookup_errors = _fit(own, np.zeros((len(own), 1)), lookup_ms[busy])
+    of_lookups, lookup_errors = _fit(
+        own, np.zeros((len(own), 1)), lookup_ms[busy], models[np.nonzero(busy)[0]]
+    )
     of_lookups *= in_kernel
 
     known, ms = on_links + counts @ of_lookups, np.array([one.ms for one in timed])
-    of_others, errors = _fit(counts * ~in_kernel, known, ms)
+    of_others, errors = _fit(counts * ~in_kernel, known, ms, models, _FORGIVEN)
     ns = map(_short, (of_lookups + of_others) / terms.MS_PER_NS)
     return Steps(
         ns=Terms(**dict(zip(Terms.model_fields, ns, strict=True))),
@@ -102,30 +112,32 @@ def _counted(plan: Result, only_links: Calibration) -> tuple[Floats, Floats, Boo
     return np.column_stack(counts), on_links, np.isin(list(Terms.model_fields), list(lookups))
 
 
-def _fit(counts: Floats, known: Floats, ms: Floats) -> tuple[Floats, Floats]:
+def _fit(
+    counts: Floats, known: Floats, ms: Floats, groups: Ints, forgiven: float = 0.0
+) -> tuple[Floats, Floats]:
     """`counts` is by timing, rank and term. Gives each term's price, and each timing's error
-    under a fit that left it out."""
+    under a fit that left its group out."""
 
     def prices(chosen: Bools) -> Floats:
-        return _prices(counts[chosen], known[chosen], ms[chosen])
+        return _prices(counts[chosen], known[chosen], ms[chosen], groups[chosen], forgiven)
 
-    return prices(np.full(len(ms), True)), _held_out(prices, counts, known) / ms - 1
-
-
-def _held_out(prices: Callable[[Bools], Floats], counts: Floats, known: Floats) -> Floats:
-    estimates, folds = np.zeros(len(known)), np.arange(len(known)) % _FOLDS
-    for left_out in (folds == fold for fold in range(_FOLDS)):
+    estimates = np.zeros(len(ms))
+    for left_out in (groups % _FOLDS == fold for fold in range(_FOLDS)):
         estimates[left_out] = (counts[left_out] @ prices(~left_out) + known[left_out]).max(axis=1)
-    return estimates
+    return prices(np.full(len(ms), True)), estimates / ms - 1
 
 
-def _prices(counts: Floats, known: Floats, ms: Floats) -> Floats:
+def _prices(counts: Floats, known: Floats, ms: Floats, groups: Ints, forgiven: float) -> Floats:
     """A timing is that of its slowest rank, and which one that is depends on the prices."""
     each, weights = np.arange(len(ms)), 1 / ms
     rows, given = counts.mean(axis=1), known.mean(axis=1)
     prices = np.zeros(counts.shape[-1])
     for _ in range(_REWEIGHTINGS):
-        prices = _nonnegative_least_squares(rows * weights[:, None], (ms - given) * weights, prices)
+        system = np.column_stack([rows, ms - given]) * weights[:, None]
+        sums = np.zeros((groups.max() + 1, system.shape[1]))
+        np.add.at(sums, groups, system)
+        system -= forgiven * sums[groups] / np.bincount(groups)[groups, None]
+        prices = _nonnegative_least_squares(system[:, :-1], system[:, -1], prices)
         by_rank = counts @ prices + known
         slowest = by_rank.argmax(axis=1)
         rows, given = counts[each, slowest], known[each, slowest]

@@ -1,7 +1,7 @@
 """The random models and plans that a calibration times.
 
-Each draws its own typical table, so that across them every term of the cost model varies apart
-from the others. Their plans are good, lopsided and mixed alike.
+Each model draws its own typical table, so that across them every term of the cost model varies
+apart from the others. Each comes with rival plans, since a solver acts on their differences.
 """
 
 import math
@@ -19,23 +19,22 @@ from planner.result import Placement, Result
 from planner.table import Table
 from planner.verify import faults_of
 
-_TYPE_SETS: tuple[tuple[ShardingType, ...], ...] = (
-    ("table_wise",),
-    ("row_wise",),
-    ("table_wise", "data_parallel"),
-    ("column_wise",),
-    ("table_row_wise", "grid_shard"),
-    ("table_wise", "column_wise"),
-    ("data_parallel",),
-    ("table_wise",),
-    ("table_wise", "row_wise"),
-    ("column_wise", "data_parallel"),
-    ("table_wise", "column_wise", "row_wise", "data_parallel"),
-    ("table_wise", "table_row_wise", "data_parallel"),
-    ("table_wise", "column_wise", "data_parallel"),
+_Types = tuple[ShardingType, ...]
+_WHOLE: _Types = ("table_wise",)
+# The types of a model's second and third plan. Its first deals whole tables to the ranks in turn.
+_RIVALS: tuple[tuple[_Types, _Types], ...] = (
+    (("table_wise", "data_parallel"), _WHOLE),
+    (("row_wise",), ("column_wise",)),
+    (("table_wise", "data_parallel"), ("table_wise", "row_wise")),
+    (("table_wise", "column_wise"), _WHOLE),
+    (("data_parallel",), ("table_row_wise", "grid_shard")),
+    (("table_wise", "data_parallel"), ("column_wise", "data_parallel")),
+    (("row_wise",), _WHOLE),
+    (("table_wise", "column_wise", "row_wise", "data_parallel"), ("column_wise",)),
 )
-# Plans: the least that shows every type, and the least that pins down every term.
-ONE_ROUND, ENOUGH = len(_TYPE_SETS), 100
+# Models: the least that shows every type, and the least that pins down every term.
+ONE_ROUND, ENOUGH = len(_RIVALS), 40
+_SEQUENCE_TYPES = {"table_wise", "column_wise", "row_wise"}
 _WIDTHS = (8, 16, 32, 64, 128, 256)
 _NARROWEST_SHARD = 8
 _LEAST_ROWS, _MOST_TABLES = 64, 256
@@ -57,27 +56,27 @@ class Scale(NamedTuple):
 
 
 SCALES = {
-    "cpu": Scale(2048, 24, 4e7, 4e6, 3e5, 2e7, 3e6, 2**24),
-    "cuda": Scale(16384, 24, 5e8, 5e7, 2e7, 2e9, 1e8, 2**28),
+    "cpu": Scale(2048, 24, 3e7, 4e6, 3e5, 2e7, 3e6, 2**24),
+    "cuda": Scale(16384, 24, 3e8, 5e7, 2e7, 2e9, 1e8, 2**28),
 }
 
 
-def probes(cluster: Cluster, seed: int = 0) -> Iterator[Result]:
-    """Valid plans without end, the same on every rank."""
+def probes(cluster: Cluster, seed: int = 0) -> Iterator[list[Result]]:
+    """For each of endless models, three valid plans. They are the same on every rank."""
     scale = SCALES[cluster.device]
-    for index, types in zip(count(), cycle(_TYPE_SETS)):
+    for index, rivals in zip(count(), cycle(_RIVALS)):
         random = Random(f"probe {seed} {index}")
-        yield next(filter(None, (_probe(cluster, scale, types, random) for _ in count())))
+        yield next(filter(None, (_probe(cluster, scale, rivals, random) for _ in count())))
 
 
 def _probe(
-    cluster: Cluster, scale: Scale, types: Sequence[ShardingType], random: Random
-) -> Result | None:
-    world = cluster.world_size
+    cluster: Cluster, scale: Scale, rivals: Sequence[_Types], random: Random
+) -> list[Result] | None:
+    world, types = cluster.world_size, rivals[0]
     batch_size = round(_between(scale.batch_size / 16, scale.batch_size, random))
     most = min(scale.tables * world, _MOST_TABLES)
-    kinds = [*types, *random.choices(types, k=round(_between(1, most, random)) - 1)]
-    sequence = random.random() < 0.15 and set(types) <= {"table_wise", "column_wise", "row_wise"}
+    kinds = [*types, *random.choices(types, k=round(_between(1, most, random)))]
+    sequence = random.random() < 0.3 and {*types, *rivals[1]} <= _SEQUENCE_TYPES
     tables = _tables(kinds, sequence, scale, world, random)
     rows, dims, ids, features = np.array(
         [
@@ -98,10 +97,24 @@ def _probe(
     optimizer = _OPTIMIZERS[random.randrange(len(_OPTIMIZERS))]
     entries = tuple(Entry(table=table, optimizer=optimizer) for table in tables)
     problem = Problem(batch_size=batch_size, cluster=cluster, entries=entries)
-    placements = _placements(tables, kinds, cluster, random)
-    if faults_of(problem, placements):
+    # Only the tables that were drawn to be replicated are small enough for it.
+    split = [kind for kind in rivals[1] if kind != "data_parallel"]
+    third = [
+        kind if kind == "data_parallel" and kind in rivals[1] else split[index % len(split)]
+        for index, kind in enumerate(kinds)
+    ]
+    one_rank = repeat(random.randrange(world))
+    layouts = [
+        _placements(tables, _WHOLE * len(tables), count(), cluster, random),
+        _placements(tables, kinds, count(), cluster, random),
+        _placements(tables, third, one_rank if rivals[1] == _WHOLE else count(), cluster, random),
+    ]
+    if any(faults_of(problem, placements) for placements in layouts):
         return None
-    return Result(problem=problem, options=SolveOptions(), placements=placements, lower_bound_ms=0)
+    return [
+        Result(problem=problem, options=SolveOptions(), placements=placements, lower_bound_ms=0)
+        for placements in layouts
+    ]
 
 
 def _tables(
@@ -119,7 +132,7 @@ def _tables(
     for index, kind in enumerate(kinds):
         width, rows = random.choice(widths), typical_rows * _between(0.1, 10, random)
         if kind == "data_parallel":
-            share = _between(0.01, 2, random) * scale.replicated_weights
+            share = _between(0.002, 2, random) * scale.replicated_weights
             rows = min(rows, share / width / len(kinds))
         length = max(1, round(typical_length * _between(0.3, 3, random)))
         tables.append(
@@ -138,11 +151,13 @@ def _tables(
 
 
 def _placements(
-    tables: Sequence[Table], kinds: Sequence[ShardingType], cluster: Cluster, random: Random
+    tables: Sequence[Table],
+    kinds: Sequence[ShardingType],
+    turns: Iterator[int],
+    cluster: Cluster,
+    random: Random,
 ) -> tuple[Placement, ...]:
-    """Pieces go to the ranks in turn, at random, or all to one."""
-    at_random = iter(lambda: random.randrange(2**30), None)
-    turns = random.choice((count(), count(), at_random, repeat(next(at_random))))
+    """`turns` gives the site of each piece."""
     split = random.choice((2, 2, 4))
     placements = []
     for table, kind in zip(tables, kinds, strict=True):

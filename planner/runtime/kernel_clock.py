@@ -27,9 +27,10 @@ class KernelClock:
             kernel.register_forward_pre_hook(self._mark)
             kernel.register_forward_hook(self._after_forward)
 
-    def total_ms(self) -> float:
-        """Forward and backward. The device must have finished."""
-        pairs = zip(self._marks[::2], self._marks[1::2], strict=True)
+    def taken_ms(self) -> float:
+        """Forward and backward, since the last call. The device must have finished."""
+        marks, self._marks = self._marks, []
+        pairs = zip(marks[::2], marks[1::2], strict=True)
         if self._on_gpu:
             return float(sum(start.elapsed_time(end) for start, end in pairs))
         return float(sum(end - start for start, end in pairs) * 1000)

@@ -65,6 +65,7 @@ class Trial:
         self._optimizer = make_optimizer(self._sharded, lambda dense: torch.optim.SGD(dense, lr=0))
         self._gradients: dict[torch.dtype, torch.Tensor] = {}
         self._table_bytes = 0
+        self._clock: KernelClock | None = None
 
     def warm_up(self, steps: int) -> None:
         """Memory is read here, where reading it costs no timed step anything."""
@@ -91,8 +92,8 @@ class Trial:
 
     def step_and_lookup_ms(self, steps: int) -> tuple[list[float], list[float]]:
         """Each step's time, and each rank's mean time in FBGEMM's kernels."""
-        clock = KernelClock(self._sharded, self._ranks.device)
-        return self.step_ms(steps), self._ranks.gathered(clock.total_ms() / steps)
+        self._clock = self._clock or KernelClock(self._sharded, self._ranks.device)
+        return self.step_ms(steps), self._ranks.gathered(self._clock.taken_ms() / steps)
 
     def memory(self) -> list[tuple[int, int | None]]:
         """For each rank, the bytes of its tables' state, and its peak growth if that is known."""

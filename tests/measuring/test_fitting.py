@@ -24,27 +24,33 @@ def simulated(plan, profile):
 
 @pytest.fixture(scope="module")
 def timings():
-    plans = islice(probes(cluster_of([load_profile("cpu")], 2, 2)), 110)
-    return [simulated(plan, calibrated()) for plan in plans]
+    models = islice(probes(cluster_of([load_profile("cpu")], 2, 2)), 48)
+    return [[simulated(plan, calibrated()) for plan in plans] for plans in models]
 
 
-def test_the_fit_predicts_plans_that_it_has_not_seen(timings):
-    steps = fit_steps(timings[:90], LINKS)
+def errors_of(steps, timings):
     fitted = calibrated(terms=steps.ns)
-    errors = [simulated(one.plan, fitted).ms / one.ms - 1 for one in timings[90:]]
-    assert np.abs(errors).max() < 0.02
+    return np.abs([simulated(one.plan, fitted).ms / one.ms - 1 for own in timings for one in own])
+
+
+def test_the_fit_predicts_models_that_it_has_not_seen(timings):
+    steps = fit_steps(timings[:40], LINKS)
+    assert errors_of(steps, timings[40:]).max() < 0.02
     assert steps.error.median < 0.01
     assert steps.ns.exchanged_type == pytest.approx(3e6, rel=0.02)
 
 
-def test_noise_shows_in_the_error_and_a_few_stalls_do_not_move_the_fit(timings):
+def test_changes_of_speed_show_in_the_error_and_do_not_move_the_fit(timings):
     random = Random(0)
-    noisy = [one._replace(ms=one.ms * random.uniform(0.8, 1.2)) for one in timings]
-    noisy[::20] = [one._replace(ms=one.ms * 10) for one in noisy[::20]]
+    speeds = [random.uniform(0.8, 1.2) for _ in timings]
+    noisy = [
+        [t._replace(ms=t.ms * by) for t in own] for by, own in zip(speeds, timings, strict=True)
+    ]
+    for own in noisy[::12]:
+        own[1] = own[1]._replace(ms=own[1].ms * 10)
     steps = fit_steps(noisy, LINKS)
-    fitted = calibrated(terms=steps.ns)
     assert 0.07 < steps.error.median < 0.2
-    assert np.median([abs(simulated(one.plan, fitted).ms / one.ms - 1) for one in timings]) < 0.06
+    assert np.median(errors_of(steps, timings)) < 0.06
 
 
 def test_latency_and_efficiency_are_recovered():
@@ -57,7 +63,8 @@ def test_latency_and_efficiency_are_recovered():
 
 @pytest.mark.parametrize(("name", "world", "local"), [("cpu", 1, 1), ("h100", 64, 8)])
 def test_probes_show_every_type_on_any_cluster(name, world, local):
-    plans = islice(probes(cluster_of([load_profile(name)], world, local)), ONE_ROUND)
+    models = islice(probes(cluster_of([load_profile(name)], world, local)), ONE_ROUND)
+    plans = [plan for own in models for plan in own]
     assert len({one.sharding_type for plan in plans for one in plan.placements}) == 6
 
 

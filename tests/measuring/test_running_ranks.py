@@ -13,6 +13,8 @@ from support.ranks import run_on_ranks
 
 TABLES = [Table("user", 4000, 16, pooling_factors=3), Table("item", 300, 8)]
 RULES = {"user": "row_wise", "item": "data_parallel"}
+# Enough for every sharding type.
+MODELS = 5
 
 
 class Model(torch.nn.Module):
@@ -40,7 +42,8 @@ def refusal(call):
 
 
 def everything(folder):
-    calibrating._MOST_STEPS = calibrating._COLLECTIVE_REPEATS = 4
+    calibrating._TURNS, calibrating._WARM_UP_STEPS, calibrating._LEAST_STEPS = 1, 1, 4
+    probes.ONE_ROUND = MODELS
     probes.SCALES["cpu"] = probes.Scale(32, 2, 1e6, 1e5, 1e4, 1e6, 1e5, 2**16)
     found = {
         "calibrate": shardplan(f"calibrate --hardware cpu --seconds 0.1 -o {folder}/here.yaml")
@@ -80,8 +83,8 @@ def test_the_first_rank_writes_a_profile_with_its_errors(by_rank, folder):
     assert (first.code, second.code, second.out, second.err) == (0, 0, "", "")
     assert "shardplan: timing all_to_all" in first.err
     assert "too few to trust" in first.out
-    assert calibration.steps.error.points == probes.ONE_ROUND
-    assert calibration.steps.lookup_error.points > probes.ONE_ROUND
+    assert calibration.steps.error.points == 3 * MODELS
+    assert calibration.steps.lookup_error.points > 3 * MODELS
     assert calibration.links[0].error.points == 4 * 5
     assert any(dict(calibration.steps.ns).values())
 
