@@ -112,6 +112,8 @@ def _summary(rows: list[Row]) -> str:
         f"{max(twins):.1%} at most. A model's even and odd rounds rank its plans with a "
         f"correlation of {np.median([row.repeatability for row in rows]):.2f} as the median, and "
         f"{min(row.repeatability for row in rows):.2f} at least.",
+        f"Each model's fastest plan, chosen after the fact, would give a gain of "
+        f"{_mean([row.ms(TORCHREC) / min(map(_median, row.distinct)) for row in rows]):.3f}.",
         f"Drift: {len(controls)} plans from the calibration, timed again among these, took "
         f"{drift:.2f} times their estimate as the median. With every estimate multiplied by that, "
         f"the median error would be {np.median(np.abs(ratios * drift - 1)):.1%}.",

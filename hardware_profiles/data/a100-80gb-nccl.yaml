@@ -17,8 +17,8 @@ calibration:
         efficiency: 0.55
       error:
         points: 84
-        median: 0.145
-        ninetieth_percentile: 0.288
+        median: 0.154
+        ninetieth_percentile: 0.286
     - world_size: 4
       all_to_all:
         latency_us: 13.68
@@ -34,8 +34,8 @@ calibration:
         efficiency: 0.6113
       error:
         points: 84
-        median: 0.124
-        ninetieth_percentile: 0.269
+        median: 0.123
+        ninetieth_percentile: 0.264
     - world_size: 8
       all_to_all:
         latency_us: 14.85
@@ -51,8 +51,8 @@ calibration:
         efficiency: 0.6254
       error:
         points: 84
-        median: 0.122
-        ninetieth_percentile: 0.216
+        median: 0.132
+        ninetieth_percentile: 0.204
 sources:
   - Links are fitted to NVIDIA's timings of nccl-tests with NCCL 2.27.3, from aiconfigurator, https://github.com/ai-dynamo/aiconfigurator (Apache-2.0)
 assumptions:

@@ -17,8 +17,8 @@ calibration:
         efficiency: 0.5334
       error:
         points: 84
-        median: 0.084
-        ninetieth_percentile: 0.254
+        median: 0.083
+        ninetieth_percentile: 0.255
     - world_size: 4
       all_to_all:
         latency_us: 11.71
@@ -34,8 +34,8 @@ calibration:
         efficiency: 0.6333
       error:
         points: 84
-        median: 0.107
-        ninetieth_percentile: 0.283
+        median: 0.109
+        ninetieth_percentile: 0.287
     - world_size: 8
       all_to_all:
         latency_us: 13.14
@@ -51,8 +51,8 @@ calibration:
         efficiency: 0.6418
       error:
         points: 84
-        median: 0.115
-        ninetieth_percentile: 0.261
+        median: 0.113
+        ninetieth_percentile: 0.27
 sources:
   - Links are fitted to NVIDIA's timings of nccl-tests with NCCL 2.29.2, from aiconfigurator, https://github.com/ai-dynamo/aiconfigurator (Apache-2.0)
 assumptions:

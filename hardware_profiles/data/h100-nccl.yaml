@@ -17,8 +17,8 @@ calibration:
         efficiency: 0.5724
       error:
         points: 84
-        median: 0.137
-        ninetieth_percentile: 0.32
+        median: 0.143
+        ninetieth_percentile: 0.312
     - world_size: 4
       all_to_all:
         latency_us: 8.672
@@ -34,8 +34,8 @@ calibration:
         efficiency: 0.6807
       error:
         points: 84
-        median: 0.113
-        ninetieth_percentile: 0.265
+        median: 0.121
+        ninetieth_percentile: 0.268
     - world_size: 8
       all_to_all:
         latency_us: 9.664
@@ -51,8 +51,8 @@ calibration:
         efficiency: 0.8306
       error:
         points: 84
-        median: 0.118
-        ninetieth_percentile: 0.274
+        median: 0.112
+        ninetieth_percentile: 0.26
 sources:
   - Links are fitted to NVIDIA's timings of nccl-tests with NCCL 2.29.2, from aiconfigurator, https://github.com/ai-dynamo/aiconfigurator (Apache-2.0)
 assumptions:

@@ -17,8 +17,8 @@ calibration:
         efficiency: 0.5898
       error:
         points: 84
-        median: 0.131
-        ninetieth_percentile: 0.309
+        median: 0.136
+        ninetieth_percentile: 0.283
     - world_size: 4
       all_to_all:
         latency_us: 8.603
@@ -34,8 +34,8 @@ calibration:
         efficiency: 0.6863
       error:
         points: 84
-        median: 0.098
-        ninetieth_percentile: 0.244
+        median: 0.112
+        ninetieth_percentile: 0.261
     - world_size: 8
       all_to_all:
         latency_us: 9.993
@@ -51,8 +51,8 @@ calibration:
         efficiency: 0.851
       error:
         points: 84
-        median: 0.114
-        ninetieth_percentile: 0.237
+        median: 0.117
+        ninetieth_percentile: 0.235
 sources:
   - Links are fitted to NVIDIA's timings of nccl-tests with NCCL 2.29.2, from aiconfigurator, https://github.com/ai-dynamo/aiconfigurator (Apache-2.0)
 assumptions:

@@ -17,8 +17,8 @@ calibration:
         efficiency: 0.5903
       error:
         points: 84
-        median: 0.082
-        ninetieth_percentile: 0.273
+        median: 0.087
+        ninetieth_percentile: 0.271
     - world_size: 4
       all_to_all:
         latency_us: 9.751
@@ -34,8 +34,8 @@ calibration:
         efficiency: 0.1598
       error:
         points: 84
-        median: 0.032
-        ninetieth_percentile: 0.185
+        median: 0.035
+        ninetieth_percentile: 0.192
     - world_size: 8
       all_to_all:
         latency_us: 11.33
@@ -51,7 +51,7 @@ calibration:
         efficiency: 0.0464
       error:
         points: 84
-        median: 0.09
+        median: 0.078
         ninetieth_percentile: 0.503
 sources:
   - Links are fitted to NVIDIA's timings of nccl-tests with NCCL 2.27.3, from aiconfigurator, https://github.com/ai-dynamo/aiconfigurator (Apache-2.0)
