@@ -4,6 +4,7 @@ import dataclasses
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from enum import Enum
 from fnmatch import translate
 from typing import Any
 
@@ -99,8 +100,8 @@ def as_rule(value: Any) -> Rule:
     try:
         if isinstance(value, Rule):
             return value
-        if isinstance(value, str):
-            return Rule(value)
+        if isinstance(value, str | Enum):
+            return Rule(value.name if isinstance(value, Enum) else value)
         if isinstance(value, list | tuple) and value and all(type(one) is str for one in value):
             raise InputError(
                 f"{value!r:.40} is not a rule. Join names with '|', as in 'row_wise|table_wise', "

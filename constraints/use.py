@@ -1,6 +1,7 @@
 """Which pairs of sharding type and kernel a job may use."""
 
 from collections.abc import Collection, Mapping, Sequence
+from enum import Enum
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, ValidationError, model_validator
@@ -35,7 +36,7 @@ class Use(Frozen):
     @model_validator(mode="before")
     @classmethod
     def _from_any_form(cls, given: Any) -> Any:
-        if isinstance(given, str | list | tuple | set | frozenset):
+        if isinstance(given, str | Enum | list | tuple | set | frozenset):
             return {"pairs": _flat(given)}
         if not isinstance(given, Mapping | Use):
             raise ValueError(

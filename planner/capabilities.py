@@ -14,7 +14,10 @@ from constraints.vocabulary import OFFLOADED_KERNELS
 from hardware_profiles.supported import Limits
 from planner.problem import Cluster, Problem
 
-_ON_TABLES = ("pooling_factors", "feature_names")
+_REMEDIES = {
+    "pooling_factors": "Give it on the Table instead or, for a model, pass statistics.",
+    "feature_names": "Give it on the Table instead.",
+}
 
 
 def resolved_use(given: Any, cluster: Cluster) -> Use | None:
@@ -39,7 +42,7 @@ def rule_faults(
     for keyed in rules:
         rule, name = keyed.rule, described_key(keyed.key, place_of(constraints, keyed.key))
         for field in refused_fields(rule, cluster):
-            remedy = "Give it on the Table instead." if field in _ON_TABLES else "Remove it."
+            remedy = _REMEDIES.get(field, "Remove it.")
             yield f"{name}: {cluster.name!r} does not allow {field} to be set. {remedy}"
         asked = pairs_among(rule.sharding_types, rule.compute_kernels)
         if asked and not set(asked) & set(supported):

@@ -1,7 +1,10 @@
+from enum import Enum
+
 import pytest
 
 from planner import InfeasibleError, InputError, Plan, Rule, Table, load_profile
 from support.jobs import choices, gpu, quick_plan, sized
+from support.skewed import statistics_of
 
 TABLES = [Table("large", 10**7, 128, pooling_factors=30), Table("small", 100, 16)]
 ASCEND = {"hardware": "ascend-910b", "world_size": 8}
@@ -141,3 +144,14 @@ def test_a_label_that_is_meant_as_a_table_gets_a_warning(field):
         return any("Give 'small' the same label as 'large'" in warning for warning in warnings)
 
     assert (warned("large"), warned("*")) == (True, False)
+
+
+def test_one_sharding_type_may_be_given_as_its_enum():
+    kind = Enum("ShardingType", {"TABLE_WISE": "table_wise"}).TABLE_WISE
+    assert kinds(use=kind) == kinds(constraints={"*": kind}) == {"table_wise:fused"}
+
+
+def test_statistics_give_pooling_factors_where_rules_may_not():
+    bare = [Table(table.name, table.num_embeddings, table.embedding_dim) for table in TABLES]
+    told = quick_plan(bare, **ASCEND, statistics=statistics_of(TABLES))
+    assert told.step_ms == quick_plan(TABLES, **ASCEND).step_ms > quick_plan(bare, **ASCEND).step_ms
