@@ -83,8 +83,9 @@ def _details(profile: "Profile") -> View:
 
 
 def _supported(profile: "Profile") -> list[str]:
-    from constraints.use import allowed_by, spelt_out
+    from constraints.use import allowed_by
     from constraints.vocabulary import OFFLOADED_KERNELS
+    from planner.report.wording import in_shorthand
 
     supported = profile.supported
     lacking = OFFLOADED_KERNELS if profile.device == "cpu" else ()
@@ -92,7 +93,7 @@ def _supported(profile: "Profile") -> list[str]:
     fields = "all" if supported.rule_fields is None else ", ".join(supported.rule_fields) or "none"
     stock = type(supported.limits)()
     return [
-        *spelt_out(pairs),
+        *in_shorthand(pairs),
         "Types may mix" if supported.mix_types else "All tables must have one type",
         f"Rule fields: {fields}",
         f"Fused shards up to {supported.widest_fused_shard:,} columns wide",

@@ -22,6 +22,12 @@ class Exclusion(NamedTuple):
     # The rule's key, and its file and line.
     rule: str | None = None
     place: str | None = None
+    # For the cause "memory": the bytes that it lacks, and of which memory.
+    lacks: tuple[int, str] | None = None
+
+
+def lacking(size: str, memory: str) -> str:
+    return f"even alone it lacks {size} of {memory} memory"
 
 
 def unruled(request: Request) -> Request:
@@ -60,8 +66,8 @@ class Exclusions:
             return self._by_rule("min_partition", f"sets min_partition={floor}")
         bonded = replace(candidate, bonds=self._request.bonds)
         if shortfall := self._room.narrowed(Menu([], [bonded], [])).shortfall:
-            size = format_size(shortfall.missing_bytes)
-            return Exclusion("memory", f"even alone it lacks {size} of {shortfall.memory} memory")
+            size, memory = shortfall.missing_bytes, shortfall.memory
+            return Exclusion("memory", lacking(format_size(size), memory), lacks=(size, memory))
         if option in self._usual:
             return None
         remedy = "name it in a rule" if option.kernel == "dense" else "set min_partition"

@@ -47,6 +47,7 @@ def _cure(survey: Survey, allowed: list[_Priced]) -> Iterator[str]:
         sharding_type=best.alternative.sharding_type,
         compute_kernel=best.alternative.kernel,
         ranks=best.swap.ranks,
+        load_factor=best.alternative.load_factor,
     )
     left = len(faults_of(result.problem, placements))
     if left < len(survey.faults):

@@ -52,6 +52,7 @@ class Rest:
             if other != index
             and requests[other].traits.collection == self._request.traits.collection
         }
+        self._all_types = {p.sharding_type for i, p in enumerate(result.placements) if i != index}
         self._open = self._open_ranks()
         self._fixed_ms = usage.fixed_ms - self._alone(result.placements[index])[1]
 
@@ -71,6 +72,8 @@ class Rest:
                 load_factor=candidate.load_factor,
             )
         )
+        if not self._result.problem.mixes_types and self._all_types - {candidate.sharding_type}:
+            return swap._replace(obstacle="all tables must have one type")
         if not self._neighbours.accept(candidate, ranks):
             return swap._replace(obstacle="unsafe beside the others")
         if not self._open[list(ranks)].all():
@@ -88,7 +91,9 @@ class Rest:
         ms, memory = usage.times.total, usage.memory
         device = self._device + usage.by_rank(memory.device)
         host = self._host + self._by_host(usage.by_rank(memory.host))
-        fits = (device <= self._device_room).all() and (host <= self._host_room).all()
+        # An imported plan can overflow where this table adds nothing.
+        fits = (device <= np.maximum(self._device_room, self._device)).all()
+        fits &= (host <= np.maximum(self._host_room, self._host)).all()
         on_cpu = self._cluster.device == "cpu"
         used, room = (host, self._host_room) if on_cpu else (device, self._device_room)
         return Swap(

@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from constraints.matching import described_key
-from constraints.use import spelt_out
 from hardware_profiles.units import format_size
 from planner.explain.alternatives import Alternative, Survey
-from planner.explain.exclusions import Exclusion
+from planner.explain.excluded import excluded_in_words
 from planner.explain.reasons import named, reasons_of
 from planner.explain.swap import Swap
 from planner.report.faults import audit_in_words, faults_part
@@ -36,7 +35,7 @@ def explanation_view(survey: Survey, forced: Sequence[str]) -> View:
         Bullets("Forced, with the whole job planned again", forced),
         Bullets("Why", reasons_of(survey)),
         _listing(survey),
-        Bullets("Excluded", _excluded(survey)),
+        Bullets("Excluded", excluded_in_words(survey)),
     ]
     title = f"Table '{entry.label}': {table.num_embeddings:,} x {table.embedding_dim} {table.dtype}"
     return View(title, facts, parts)
@@ -97,31 +96,3 @@ def _row(one: Alternative, swap: Swap, mark: str) -> list[str]:
     sizes = [format_size(swap.device_bytes), format_size(swap.host_bytes)]
     cache = f" {one.load_factor * 100:g}%" if one.load_factor else ""
     return [one.choice + cache + mark, str(one.width), *times, *sizes, format_ms(swap.step_ms)]
-
-
-def _excluded(survey: Survey) -> list[str]:
-    groups: dict[Exclusion, list[Alternative]] = defaultdict(list)
-    for one in survey.others:
-        if one.exclusion and not _is_only_too_large(one, survey):
-            groups[one.exclusion].append(one)
-    return [f"{_named(members, survey)}: {why.reason}." for why, members in groups.items()]
-
-
-def _is_only_too_large(one: Alternative, survey: Survey) -> bool:
-    """Of a choice's cache sizes, only the smallest says whether the choice fits."""
-    if not (one.load_factor and one.exclusion and one.exclusion.cause == "memory"):
-        return False
-    alike = (other for other in (survey.chosen, *survey.others) if other[:3] == one[:3])
-    return any((other.load_factor or 1) < one.load_factor for other in alike)
-
-
-def _named(members: Sequence[Alternative], survey: Survey) -> str:
-    """Widths are given unless the members are all that there is of their types and kernels."""
-    pairs = {(one.sharding_type, one.kernel) for one in members}
-    alike = sum((o.sharding_type, o.kernel) in pairs for o in (survey.chosen, *survey.others))
-    text = ", ".join(spelt_out(pairs))
-    widths = sorted({one.width for one in members if one.width})
-    if alike == len(members) or not widths:
-        return text
-    span = f"widths {widths[0]} to {widths[-1]}" if widths[1:] else f"width {widths[0]}"
-    return f"{text} at {span}"

@@ -3,13 +3,17 @@
 import math
 import unicodedata
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate, groupby
 
+from constraints.use import spelt_out
+from constraints.vocabulary import PAIRS, Pair
 from planner.result import Placement
 
 # It turns the character before it into an emoji, which is two columns wide.
 _EMOJI_SELECTOR = "\ufe0f"
+_MOST_LISTED = 8
+_SHARDED_TYPES, _FUSED_KERNELS = spelt_out([p for p in PAIRS if p[1] != "dense"])[0].split(":")
 
 
 def printable(text: str) -> str:
@@ -48,6 +52,16 @@ def choice_of(placement: Placement) -> str:
     return f"{placement.sharding_type}:{placement.compute_kernel}"
 
 
+def in_shorthand(pairs: Collection[Pair]) -> Iterator[str]:
+    """The shortest shorthand. Spelt out in full, it is one word that is wider than a line."""
+    for text in spelt_out(pairs):
+        types, kernels = text.split(":")
+        if types == _SHARDED_TYPES:
+            yield f"*:{kernels}"
+        else:
+            yield types if kernels == _FUSED_KERNELS else text
+
+
 def ranges(ranks: Sequence[int], width: float = math.inf) -> str:
     """Such as `0-3,8`, or else how many ranks they are, if that is wider than `width`."""
     if len(ranks) > 1 and tuple(ranks) == tuple(range(ranks[0], ranks[0] + len(ranks))):
@@ -56,6 +70,9 @@ def ranges(ranks: Sequence[int], width: float = math.inf) -> str:
         [rank for _, rank in run]
         for _, run in groupby(enumerate(ranks), key=lambda item: item[1] - item[0])
     ]
+    if len(set(ranks)) < len(ranks) <= _MOST_LISTED:
+        # Easier to read than 0,0-1,1.
+        runs = [[rank] for rank in ranks]
     text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
     return text if len(text) <= width else counted(len(set(ranks)), "rank")
 

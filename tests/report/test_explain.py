@@ -12,6 +12,7 @@ from planner.explain.alternatives import survey_of
 from planner.report.wording import width_of
 from planner.verify import faults_of
 from support.jobs import QUICK, choices, gpu, placed, quick_plan, sized
+from support.skewed import ZIPF, statistics_of
 
 A, B = Table("a", 100_000, 128, pooling_factors=20), Table("b", 50_000, 64)
 
@@ -53,6 +54,7 @@ SWAPPED = {
     "apart": by_hand(
         [(A, "table_wise", [0]), (B, "column_wise", [1, 2])], rules={"*": Rule(apart="x")}
     ),
+    "one type": by_hand([(one, "row_wise", range(4)) for one in (A, B)], "ascend-910b"),
 }
 
 
@@ -68,6 +70,34 @@ def test_a_swap_costs_what_the_changed_plan_does_and_has_an_obstacle_only_if_inv
         placements[index] = placed(stored.problem.entries[index].table, one.choice, one.swap.ranks)
         assert one.swap.step_ms == pytest.approx(changed(result, placements=placements).step_ms)
         assert bool(one.swap.obstacle) == bool(faults_of(stored.problem, placements)), one
+
+
+def test_an_overflow_elsewhere_is_no_obstacle():
+    tables = [(sized("big", 30), "table_wise", [1]), (MEAN, "row_wise", range(4))]
+    explanation = changed(by_hand(tables, gpu(16)), imported=True).explain("mean")
+    assert row(explanation, "table_wise:fused").fillna("").obstacle == ""
+    assert row(explanation, "data_parallel:dense").obstacle == "no room beside the others"
+    assert explanation.to_dict()["reasons"][0].endswith("with 1 of its 2 faults.")
+
+
+def test_what_lacks_memory_takes_a_line_and_not_one_for_each_width_and_cache():
+    tables = [sized("big", 100)]
+    result = quick_plan(tables, gpu(16), statistics=statistics_of(tables, miss_rates=ZIPF))
+    explanation = result.explain("big")
+    frame = explanation.alternatives
+    assert frame[frame.excluded_by == "memory"].reason.nunique() > 10
+    lines = " ".join(str(explanation).split()).split(" - ")
+    never, sometimes = (line for line in lines if "it lacks" in line)
+    # At best half of 100 GiB on a device of 16.
+    assert never.startswith("*:fused, data_parallel:dense: even alone it lacks 34.00 GiB to ")
+    assert "fused_uvm_caching at some widths or cache sizes: " in sometimes
+
+
+def test_no_name_of_a_type_or_kernel_is_broken_over_two_lines():
+    assert (
+        "- table_wise|column_wise|table_row_wise|table_column_wise|grid_shard,\n"
+        "  row_wise:fused_uvm|fused_uvm_caching: 'ascend-910b' does not support it."
+    ) in str(SWAPPED["one type"].explain("a"))
 
 
 def test_each_exclusion_names_its_cause():

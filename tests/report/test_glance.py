@@ -127,3 +127,7 @@ def test_a_glance_imports_no_heavy_library():
     )
     command = [sys.executable, "-c", code, PLANS["saved"].to_json()]
     assert subprocess.run(command, capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_ranks_that_hold_several_shards_are_listed_plainly():
+    assert " 0,0,1,1 " in str(by_hand([(Table("a", 99, 128), "column_wise", [0, 0, 1, 1])]))
