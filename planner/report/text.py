@@ -7,7 +7,7 @@ from planner.report.wording import printable, shortened, width_of
 
 _WIDTH = 100
 _METER_WIDTH = 30
-_NARROWEST_NAME = 12
+_NARROWEST_NAME, _USUAL_NAME = 12, 24
 _GAP = "  "
 
 
@@ -27,10 +27,22 @@ def _bullets(part: Bullets) -> list[str]:
 def _listing(part: Listing) -> list[str]:
     rows = [list(map(_cell, row)) for row in (part.header, *part.rows)]
     widths = [max(map(width_of, column)) for column in zip(*rows, strict=True)]
-    while sum(widths) + len(_GAP) * (len(widths) - 1) > _WIDTH:
+    aligns, left_out = list(part.aligns), []
+    for name in part.spare:
+        if _too_wide([min(width, _USUAL_NAME) for width in widths]):
+            index = rows[0].index(name)
+            left_out.append(name)
+            rows = [row[:index] + row[index + 1 :] for row in rows]
+            del widths[index], aligns[index]
+    while _too_wide(widths):
         widths[0 if widths[0] > _NARROWEST_NAME else widths.index(max(widths))] -= 1
-    lines = [_GAP.join(map(_padded, row, part.aligns, widths)).rstrip() for row in rows]
-    return [*lines, _wrapped(part.footnote)] if part.footnote else lines
+    lines = [_GAP.join(map(_padded, row, aligns, widths)).rstrip() for row in rows]
+    notes = [part.footnote, f"No room for: {', '.join(left_out)}" if left_out else ""]
+    return [*lines, *map(_wrapped, filter(None, notes))]
+
+
+def _too_wide(widths: list[int]) -> bool:
+    return sum(widths) + len(_GAP) * (len(widths) - 1) > _WIDTH
 
 
 def _cell(cell: str | Meter) -> str:

@@ -24,6 +24,8 @@ class Listing(NamedTuple):
     aligns: str
     rows: Sequence[Sequence[str | Meter]]
     footnote: str = ""
+    # The headers of columns that text leaves out, in this order, rather than cut the others.
+    spare: Sequence[str] = ()
 
 
 class View(NamedTuple):

@@ -37,6 +37,7 @@ _COLUMNS = {
     "reason": "object",
 }
 _HEADER = ("status", "step ms", "gap", "samples/s", "peak memory", "offloaded")
+_SPARE = ("samples/s", "gap", "offloaded")
 
 
 class Sweep:
@@ -101,7 +102,7 @@ class Sweep:
             f"A sweep of {counted(len(self._rows), 'point')}",
             [("All with", ", ".join(shared))] if shared else [],
             [
-                Listing("Estimates", [*self._axes, *_HEADER], aligns, cells),
+                Listing("Estimates", [*self._axes, *_HEADER], aligns, cells, spare=_SPARE),
                 Bullets("Without a plan", first_few(reasons, 10)),
                 Bullets(
                     "Warnings of some plans", first_few([*warnings.values()], 10), alarming=True
