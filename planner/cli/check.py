@@ -8,7 +8,7 @@ import typer
 from constraints.errors import InputError
 from planner.cli import flags
 from planner.cli.failure import DOES_NOT_HOLD
-from planner.cli.output import print_json
+from planner.cli.output import check_plans, print_json
 
 
 def check(
@@ -41,6 +41,7 @@ def check(
 
     if against is not None and is_plan_file(against):
         raise InputError(f"{against} is a plan. Give the plan first, and then a job or tables.")
+    check_plans(file)
     result = plan_json.load(file)
     job = job_with_flags(
         against,

@@ -8,7 +8,7 @@ import typer
 from constraints.errors import InputError
 from planner.cli import flags
 from planner.cli.failure import exit_code_of
-from planner.cli.output import check_outputs, print_json, save_plot
+from planner.cli.output import check_outputs, check_plans, print_json, save_plot
 
 
 def show(
@@ -31,6 +31,7 @@ def show(
 
     if frame is not None and spreadsheet is None:
         raise InputError("--frame chooses what --spreadsheet writes. Add --spreadsheet plan.csv.")
+    check_plans(file)
     check_outputs([file], html=html, plot=plot, spreadsheet=spreadsheet)
     result = Plan.from_json(file)
     if spreadsheet is not None:
@@ -67,6 +68,7 @@ def explain(
 
     if force is None and (output is not None or width is not None):
         raise InputError("--width and --output go with --force. Add one, such as --force row_wise.")
+    check_plans(file)
     check_outputs([file], output=output)
     answer = Plan.from_json(file).explain(table, force=force, width=width)
     if output is not None and answer.forced is not None:
@@ -91,6 +93,7 @@ def diff(
     """
     from planner.planned import Plan
 
+    check_plans(old, new)
     change = Plan.from_json(old).diff(Plan.from_json(new))
     if as_json:
         print_json(change.to_dict())

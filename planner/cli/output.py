@@ -1,4 +1,4 @@
-"""What commands print and write."""
+"""What commands print and write, and checks of their files."""
 
 import json
 import math
@@ -11,6 +11,7 @@ from typing import Any
 from constraints.errors import InputError
 
 _ENDINGS = {"plot": (".png", ".svg", ".pdf"), "spreadsheet": (".xlsx", ".csv")}
+_JOB_ENDINGS = (".csv", ".tsv", ".xlsx", ".parquet", ".yaml", ".yml")
 
 
 def print_json(value: Any) -> None:
@@ -19,6 +20,17 @@ def print_json(value: Any) -> None:
 
 def shows_progress(asked: bool | None) -> bool:
     return bool(sys.stderr and sys.stderr.isatty()) if asked is None else asked
+
+
+def check_plans(*paths: Path) -> None:
+    """Read as a plan, a job or tables would be called damaged."""
+    from planner.io.job_flags import is_plan_file
+
+    for path in paths:
+        if path.suffix.lower() in _JOB_ENDINGS and os.path.isfile(path) and not is_plan_file(path):
+            raise InputError(
+                f"{path} is not a plan. Make one with: shardplan plan {path} --output plan.json"
+            )
 
 
 def check_outputs(inputs: list[Path], **by_flag: Path | None) -> None:

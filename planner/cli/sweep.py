@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from constraints.errors import InputError
+from constraints.errors import InputError, suggestion
 from planner.cli import flags
 from planner.cli.output import check_outputs, print_json, save_plot, shows_progress
 
@@ -130,12 +130,16 @@ def _write(found: Any, output: Path | None, plot: Path | None, spreadsheet: Path
 
 
 def _axes_of(given: list[str]) -> dict[str, list[Any]]:
+    from planner.whatif.swept import AXES
+
     axes: dict[str, list[Any]] = {}
     for text in given:
         name, _, listed = text.partition("=")
         name, values = name.strip().replace("-", "_"), [one.strip() for one in listed.split(",")]
         if not name or not all(values):
             raise InputError(f"--over {text!r:.80} lacks a part. Write it like world_size=8,16.")
+        if name not in AXES:
+            raise InputError(f"--over cannot vary {name!r:.60}. {suggestion(name, AXES)}")
         counts = name.endswith("size")
         axes.setdefault(name, []).extend(
             int(one) if counts and one.isdecimal() and len(one) < 20 else one for one in values

@@ -123,3 +123,15 @@ def test_the_manuals_commands_run_in_order():
         done = shardplan(line.removeprefix("shardplan "))
         assert (done.code, done.err) == (0, ""), line
         assert done.out
+
+
+@pytest.mark.parametrize("line", ["show {}", "explain {} users", "diff plan.json {}", "check {}"])
+def test_tables_in_place_of_a_plan_are_not_called_damaged(line):
+    done = shardplan(line.format("tables.csv"))
+    assert done.code == 2
+    assert "tables.csv is not a plan. Make one with: shardplan plan tables.csv" in done.err
+
+
+def test_a_misspelt_axis_is_named_before_what_it_would_have_given():
+    done = shardplan("sweep tables.csv --hardware l4 --over worldsize=2")
+    assert done.err == "Error: --over cannot vary 'worldsize'. Did you mean 'world_size'?\n"
