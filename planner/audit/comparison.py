@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from hardware_profiles.units import format_size
 from planner.audit.contest import Contest
 from planner.report.faults import audit_in_words, faults_part
-from planner.report.glance import title_of
+from planner.report.glance import title_of, trade_in_words
 from planner.report.html import as_html
 from planner.report.pools import pools_in_use
 from planner.report.proof import ROUNDING
@@ -92,6 +92,8 @@ class Comparison:
 
     def _facts(self) -> list[tuple[str, str]]:
         facts = [("shardplan's", self.ours._proof.in_words())]
+        if policy := self.ours._result.policy:
+            facts.append(("shardplan's policy", trade_in_words(policy, self.ours.step_ms)))
         if self.theirs is None or (diff := self.diff) is None:
             return [*facts, ("torchrec's", "no plan was found")]
         ours, theirs = self.ours.step_ms, self.theirs.step_ms

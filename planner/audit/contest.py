@@ -52,6 +52,10 @@ def contest_of(
     if attempt.failure is None:
         theirs = imported_result(attempt.plan, problem, keys, result.options)
     notes += attempt.notes
+    if any(table.skew for table in traits_of(problem)):
+        notes.append(
+            "torchrec searched without the skew of the ids. Both plans are priced with it."
+        )
     return Contest(ours, our_seconds, theirs, attempt.seconds, attempt.failure, notes)
 
 

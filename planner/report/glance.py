@@ -50,13 +50,13 @@ def facts_of(result: Result, usage: Usage, faults: list[Fault]) -> list[tuple[st
     return [
         *([("Imported", audit_in_words(faults))] if result.imported else []),
         ("Estimated step", step),
-        *([("Policy", _trade(result.policy, proof.step_ms))] if result.policy else []),
+        *([("Policy", trade_in_words(result.policy, proof.step_ms))] if result.policy else []),
         *([("Fixed cost", fixed)] if usage.fixed_ms else []),
         ("Types", ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common())),
     ]
 
 
-def _trade(policy: PolicyOutcome, step_ms: float) -> str:
+def trade_in_words(policy: PolicyOutcome, step_ms: float) -> str:
     # A plan that was edited since can be slower than its policy allowed.
     kept = step_ms <= policy.fastest_ms * (1 + policy.slowdown) * (1 + ROUNDING)
     return (

@@ -11,6 +11,7 @@ from planner import InputError, Plan, Rule, Table, plan
 from planner.report.wording import width_of
 from support.jobs import GIB, QUICK, choices, gpu, quick_plan, sized
 from support.models import Model
+from support.skewed import SORTED, statistics_of
 
 
 @pytest.mark.parametrize("with_model", [False, True])
@@ -45,6 +46,14 @@ def test_the_reserve_and_use_are_passed_on():
     for reserve, kernel in ((0, "fused"), (0.5, "fused_uvm")):
         ours = quick_plan([sized("a", 10)], gpu(16), reserve=reserve, use=["tw:fused|fused_uvm"])
         assert choices(ours.compare_with_torchrec().theirs) == {"a": f"table_wise:{kernel}"}
+
+
+def test_a_policy_and_skew_that_only_our_side_had_are_stated():
+    tables = [Table("a", 1000, 64)]
+    ours = quick_plan(tables, policy="headroom", statistics=statistics_of(tables, SORTED))
+    text = str(ours.compare_with_torchrec())
+    assert "shardplan's policy: headroom, within the stated 5% slowdown" in text
+    assert "torchrec searched without the skew of the ids." in text
 
 
 def test_what_torchrec_cannot_be_told_is_noted_and_counts_as_a_fault():
