@@ -8,6 +8,7 @@ from typing import NamedTuple
 from constraints.errors import TimeLimitError
 from planner.candidates.history import History
 from planner.candidates.menus import drop_twins
+from planner.cost.calibrated import type_margin
 from planner.fastest import Fastest, NoPlanError, Solved, fastest_plans
 from planner.options import Policy
 from planner.passes import Variant
@@ -35,6 +36,8 @@ def chosen_plan(whole: Variant, engine: Engine, policy: Policy, history: History
         for table, past in (history.pasts.items() if history else ())
     }
     fresh = starts = fastest_plans(whole, engine, familiar)
+    if policy.name == "fastest" and (margin := type_margin(whole.problem.cluster)):
+        return _believed(fresh, margin)
     ceiling_ms = fresh.step_ms * (1 if policy.name == "fastest" else 1 + policy.slowdown)
     notes = []
     if history and policy.keeps_state:
@@ -50,6 +53,16 @@ def chosen_plan(whole: Variant, engine: Engine, policy: Policy, history: History
     traded = (_traded(plan, policy, history, ceiling_ms, engine) for plan in within[:_MOST_STARTS])
     best = min(traded, key=lambda found: found.score)
     return Chosen(best.choices, fresh.lower_bound_ms, fresh.step_ms, notes)
+
+
+def _believed(fresh: Fastest, margin: float) -> Chosen:
+    plan, notes = min(fresh.plans, key=lambda plan: plan.wary_ms(margin)), []
+    if plan.step_ms > fresh.step_ms * FLOAT_SLACK:
+        notes.append(
+            f"A plan with more sharding types, estimated at {fresh.step_ms:.4g} ms, was passed "
+            f"over: given this calibration's error, each further type must gain {margin:.0%}."
+        )
+    return Chosen(plan.choices, fresh.lower_bound_ms, fresh.step_ms, notes)
 
 
 def _keeping_state(

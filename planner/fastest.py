@@ -12,7 +12,7 @@ from constraints.errors import Conflict, TimeLimitError
 from constraints.vocabulary import SHARDING_TYPES
 from planner.candidates.candidate import Menu
 from planner.candidates.conflicts import evident_conflict
-from planner.cost.calibrated import base_ms, fixed_ms
+from planner.cost.calibrated import base_ms, fixed_ms, type_margin
 from planner.passes import Pass, Variant, in_passes, limits_of
 from planner.solver.engine import Engine
 from planner.solver.first_plan import GaveUpError
@@ -23,6 +23,7 @@ from planner.solver.type_sets import Key, TypeSets
 
 # With fixed costs: the share of the usual budget that one search gets, and the work of all.
 _EFFORT_OF_EACH, _WORK_OF_ALL = 0.4, 1.5
+_WORK_OF_DROPPING = 0.6
 
 
 class NoPlanError(Exception):
@@ -38,6 +39,11 @@ class Solved(NamedTuple):
     step_ms: float
     # The most that any plan of its pass pays beside its shards.
     fixed_ms: float = 0.0
+    # The sharding types that each collection uses. Known only where they have fixed costs.
+    types: frozenset[Key] = frozenset()
+
+    def wary_ms(self, margin: float) -> float:
+        return self.step_ms * (1 + margin) ** len(self.types)
 
 
 class Fastest(NamedTuple):
@@ -123,7 +129,24 @@ class _FixedCosts:
             engine.report(min(plan.step_ms for plan in plans), min(bound_ms, tree.bound_ms))
             if is_close(tree.bound_ms) or engine.work >= end:
                 break
+        if margin := type_margin(self._cluster):
+            self._drop_types(plans, margin)
         return Fastest(plans, min(bound_ms, tree.bound_ms, *(plan.step_ms for plan in plans)))
+
+    def _drop_types(self, plans: list[Solved], margin: float) -> None:
+        """Adds plans that go without one of the favourite's types, which the bound may skip."""
+        engine, tried = self._engine, {plan.types for plan in plans}
+        end = engine.work + _WORK_OF_DROPPING * engine.options.effort
+        while engine.work < end and not engine.out_of_time():
+            favourite = min(plans, key=lambda plan: plan.wary_ms(margin))
+            tables = Counter(self._keys(favourite.choices))
+            types = Counter(collection for collection, _ in tables)
+            rarest_first = (key for key, _ in reversed(tables.most_common()) if types[key[0]] > 1)
+            fewer = (favourite.types - {key} for key in rarest_first)
+            if (keys := next((keys for keys in fewer if keys not in tried), None)) is None:
+                return
+            tried.add(keys)
+            self._search(keys, plans)
 
     def _search(self, keys: frozenset[Key], plans: list[Solved]) -> float:
         """Adds the plan that it finds. Returns a bound on the plans that use all these keys."""
@@ -141,8 +164,9 @@ class _FixedCosts:
         return 0.0
 
     def _solved(self, solution: Solution, keys: frozenset[Key]) -> Solved:
-        step_ms = solution.step_ms + self._price(set(self._keys(solution.choices)))
-        return Solved(self._within(keys), solution.choices, step_ms, self._price(keys))
+        types = frozenset(self._keys(solution.choices))
+        step_ms = solution.step_ms + self._price(types)
+        return Solved(self._within(keys), solution.choices, step_ms, self._price(keys), types)
 
     def _keys(self, choices: Sequence[Choice]) -> list[Key]:
         kinds = (choice.candidate.sharding_type for choice in choices)

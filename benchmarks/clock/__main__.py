@@ -13,8 +13,8 @@ from planner.measuring.progress import status_line
 from planner.measuring.ranks import on_local_ranks
 from planner.report.calibration import calibration_lines
 
-# The cost terms were developed on the generated models of the seeds 1, 2 and 100.
-_REPORTED_SEED = 200
+# The cost terms were developed on the generated models of the seeds 1, 2, 100 and 200.
+_REPORTED_SEED = 300
 
 
 def main() -> None:

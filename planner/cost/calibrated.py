@@ -15,6 +15,7 @@ _MS_PER_SECOND = 1000
 _ID_WEIGHT_BYTES = 4
 # One all-to-all each for the sizes, the lengths and the values of a batch.
 _ID_EXCHANGES = 3
+_MOST_MARGIN = 0.1
 
 
 def reprices_shards(cluster: Cluster) -> bool:
@@ -37,6 +38,15 @@ def fixed_ms(cluster: Cluster, sharding_type: ShardingType, sequence: bool) -> f
     latency_us: float = sum(getattr(links, name).latency_us for name in called)
     fitted = terms.ms_of(terms.of_type(sharding_type, sequence), steps.ns) if steps else 0.0
     return calibration.type_ms + latency_us / 1000 + float(fitted)
+
+
+def type_margin(cluster: Cluster) -> float:
+    """The share that one more sharding type must gain, to be believed.
+
+    A search seeks out the fit's errors, and each further type gives it more of them to find.
+    """
+    steps = cluster.calibration and cluster.calibration.steps
+    return min(_MOST_MARGIN, steps.error.median / 2) if steps and steps.error else 0.0
 
 
 def calibrated_ms(

@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from hardware_profiles.calibration import Terms
+from hardware_profiles.calibration import FitError, Terms
 from planner import Plan, SolveOptions, Table, load_profile
 from planner.cost.usage import usage_of
 from planner.pipeline import solve_problem
@@ -105,6 +105,24 @@ def test_an_alternative_of_another_type_pays_for_that_type_alone():
     others = alone.explain("t").alternatives
     by_rows = others[others.sharding_type == "row_wise"]
     assert by_rows.step_ms.min() == pytest.approx(step_ms(calibrated(), "row_wise", (0, 1)))
+
+
+@pytest.mark.parametrize(("batch_size", "believed"), [(768, False), (16384, True)])
+def test_a_further_type_must_gain_more_than_half_the_fits_error(batch_size, believed):
+    tables = [*MIXED[:2], *(Table(f"tiny{index}", 10, 64) for index in range(6))]
+    exact = calibrated()
+    error = FitError(points=100, median=0.2, ninetieth_percentile=0.4)
+    steps = exact.calibration.steps.model_copy(update={"error": error})
+    fitted = exact.replace(calibration=exact.calibration.model_copy(update={"steps": steps}))
+    best, plain, wary = (
+        quick_plan(tables, profile, batch_size=batch_size, use=use, options=SolveOptions())
+        for profile, use in ((exact, None), (exact, "tw"), (fitted, None))
+    )
+    assert set(best.tables.sharding_type) == {"table_wise", "data_parallel"}
+    assert (plain.step_ms > 1.1 * best.step_ms) == believed
+    assert wary.step_ms == pytest.approx((best if believed else plain).step_ms)
+    assert wary.lower_bound_ms <= best.step_ms
+    assert any("must gain 10%" in text for text in wary.warnings) != believed
 
 
 def test_a_calibration_of_other_ranks_is_flagged():
