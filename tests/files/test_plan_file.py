@@ -43,6 +43,17 @@ def test_a_version_1_file_opens_whole():
     assert json.loads(loaded.to_json()) == {**json.loads(TEXT), **upgraded}
 
 
+def test_a_version_2_file_opens_whole():
+    path = SAMPLE.with_name("plan-v2.json")
+    loaded, stored = Plan.from_json(path), json.loads(path.read_text())
+    assert (loaded.status, loaded.fingerprint) == ("optimal", "18962d1719fcf93c5762d70ce5186f3c")
+    assert loaded.step_ms == pytest.approx(stored["step_ms"])
+    assert (loaded.policy, loaded.tables.load_factor[0]) == ("simple", 1.0)
+    assert {"user*", "query"} <= set(loaded.rules.set_by)
+    recomputed = {"step_ms": ANY, "checksum": ANY}
+    assert json.loads(loaded.to_json()) == {**stored, **recomputed}
+
+
 def test_a_plan_survives_a_file_a_pickle_and_reformatting(tmp_path):
     loaded, path = Plan.from_json(TEXT), tmp_path / "plan.json"
     assert loaded.to_json(path) == path.read_text()

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from hardware_profiles.catalogue import profile_names
 from hardware_profiles.units import format_size, parse_size, parse_speed
-from planner import InputError, load_profile
+from planner import InputError, Table, load_profile, plan
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "profile-v1.yaml"
 
@@ -156,3 +156,10 @@ def test_replacing_one_key_of_supported_keeps_the_others():
     changed = npu.replace(supported={"limits": {"world_size": {"max": 16}}}).supported
     assert (changed.limits.world_size.max, changed.limits.hosts.max) == (16, 1)
     assert (changed.pairs, changed.mix_types) == (npu.supported.pairs, False)
+
+
+def test_a_stored_calibration_opens_and_prices_as_it_did():
+    profile = load_profile(SAMPLE.with_name("profile-calibrated.yaml"))
+    table = Table("t", 100_000, 64, pooling_factors=10)
+    result = plan([table], profile, world_size=2, optimizer="sgd", use="row_wise")
+    assert result.step_ms == pytest.approx(7.30407)
