@@ -15,7 +15,7 @@ from planner.hardware import as_profiles, read_hardware
 from planner.io import plan_json
 from planner.io.job import is_job_file, read_job
 from planner.io.tables import read_tables_file, read_tables_frame
-from planner.options import SolveOptions, policy_of
+from planner.options import SolveOptions, policy_of, slowdown_notes
 from planner.pipeline import solve_problem
 from planner.problem import Entry, Problem, matcher_of
 from planner.report.progress import ProgressLine
@@ -96,6 +96,7 @@ class Arguments:
         keeps_state = True if read.keep_optimizer_state is None else read.keep_optimizer_state
         policy = policy_of(read.policy, read.slowdown, result_of(read.previous), keeps_state)
         problem, origins, notes = read.prepared()
+        notes += slowdown_notes(read.policy, read.slowdown, policy)
         with ProgressLine(progress) as line:
             return solve_problem(
                 problem, options, notes, line, policy, origins if diagnosed else None

@@ -39,6 +39,11 @@ def read_hardware(
                 f"hardware lists {len(profiles)} hosts, which cannot hold {world} ranks at "
                 f"{local} each. Give one profile for each host."
             )
+        if not local_world_size and local > min(one.devices_per_host for one in profiles):
+            notes.append(
+                f"Assumed {local} ranks on each of the {len(profiles)} listed hosts, which is more "
+                "than a profile's devices_per_host. List every host, or give local_world_size."
+            )
         return cluster_of(profiles, world, local)
     from_launcher = os.environ.get("LOCAL_WORLD_SIZE", "") if world == launched else ""
     if local_world_size is None and from_launcher.isdecimal():

@@ -87,6 +87,18 @@ def policy_of(name: Any, slowdown: Any, previous: Any = None, keeps_state: Any =
     return Policy(next(one for one in known if one == name), share, previous, keeps_state)
 
 
+def slowdown_notes(name: Any, slowdown: Any, policy: Policy) -> list[str]:
+    """For a `name` and a `slowdown` that are valid, and perhaps not what was meant."""
+    if slowdown is not None and name is None and policy.name == "fastest":
+        return ["slowdown has no effect without a policy. Choose 'headroom' or 'simple'."]
+    if policy.name != "fastest" and policy.slowdown > 1 and "%" not in str(slowdown):
+        share = policy.slowdown
+        return [
+            f"slowdown={share:g} is a share, and allows {share:.0%}. Did you mean '{share:g}%'?"
+        ]
+    return []
+
+
 def share_of(given: Any) -> float | None:
     """Reads `0.05` or `"5%"`."""
     with suppress(TypeError, ValueError):

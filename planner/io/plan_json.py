@@ -71,7 +71,7 @@ def _audit(result: Result) -> dict[str, Any]:
 
 def load(text_or_path: str | bytes | os.PathLike[str]) -> Result:
     """Reads a plan and verifies it again."""
-    source, document = parse(text_or_path, FORMAT_VERSION, "Restore it, or plan again")
+    source, document = parse(text_or_path, "shardplan", FORMAT_VERSION, "Restore it, or plan again")
     if not isinstance(document, dict) or document.get("format_version") is None:
         raise InputError(f"{source} has no format_version, so it is not from Plan.to_json().")
     try:

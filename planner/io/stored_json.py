@@ -10,7 +10,7 @@ from constraints.text_file import read_text
 _MOST_MIB = 512
 
 
-def parse(given: Any, newest_version: int, remedy: str) -> tuple[str, Any]:
+def parse(given: Any, kind: str, newest_version: int, remedy: str) -> tuple[str, Any]:
     """Of JSON text or a file: its name for messages, and its value."""
     text: str | bytes
     if isinstance(given, bytes):
@@ -29,7 +29,9 @@ def parse(given: Any, newest_version: int, remedy: str) -> tuple[str, Any]:
         document = json.loads(text, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{source} is damaged: {error}. {remedy}.") from None
-    version = document.get("format_version") if isinstance(document, dict) else None
+    fields = document if isinstance(document, dict) else {}
+    # Another kind of file counts its versions apart, and the caller refuses it.
+    version = fields.get("format_version") if fields.get("format", kind) == kind else None
     if type(version) is int and version > newest_version:
         raise InputError(
             f"{source} has format_version {version}, which is newer than this shardplan reads "

@@ -61,7 +61,7 @@ def sharders_for(problem: Problem, given: Sequence[Any] | None) -> list[Any]:
         if given is None and not planned.rebuildable:
             raise InputError(
                 "This plan was made with a sharder that a file cannot hold, such as a subclass or "
-                "one with quantised communication. Pass it again: shard(model, sharders=[...])."
+                "one with quantised communication. Pass it again, as sharders=[...]."
             )
         sharder = found[kind] if found else kind.stock_sharder(from_plain(planned.fused_params))
         # A table's own optimizer, applied in the backward pass, still overrides this one.

@@ -67,7 +67,7 @@ def recorded_of(given: Any) -> Recorded:
             f"statistics must be a Statistics or its JSON file, not a {type(given).__name__}. "
             "Statistics.collect(batches, tables) makes one."
         )
-    source, document = parse(given, FORMAT_VERSION, _REMEDY)
+    source, document = parse(given, "shardplan-statistics", FORMAT_VERSION, _REMEDY)
     if not isinstance(document, dict) or document.get("format") != "shardplan-statistics":
         raise InputError(f"{source} is not from Statistics.to_json(). Check the path.")
     try:

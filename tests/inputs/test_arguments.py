@@ -74,3 +74,15 @@ def test_hosts_are_assumed_aloud_when_the_profile_does_not_divide_the_world():
     result = quick_plan([TABLE], world_size=12)
     assert result.ranks.host.max() == 1
     assert "hosts of 6 ranks" in result.warnings[0]
+
+
+def test_listed_hosts_that_would_be_overfull_get_a_warning():
+    job = {"tables": [Table("t", 1000, 8)], "hardware": ["h100", "a100-40gb"], "optimizer": "sgd"}
+    assert "Assumed 16 ranks on each" in plan(**job, world_size=32).warnings[0]
+    assert not any("Assumed" in text for text in plan(**job, world_size=16).warnings)
+
+
+def test_a_plan_given_as_statistics_is_not_taken_for_a_newer_version():
+    job = {"tables": [Table("t", 1000, 8)], "hardware": "h100", "world_size": 2}
+    with pytest.raises(InputError, match=r"is not from Statistics\.to_json"):
+        plan(**job, statistics=plan(**job).to_json())

@@ -46,3 +46,18 @@ def test_options_are_frozen_all_the_way_down():
     with pytest.raises(TypeError, match="frozen"):
         options.solver["symmetry_level"] = 1
     assert {options, pickle.loads(pickle.dumps(options))} == {options}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "warning"),
+    [
+        ({"slowdown": "10%"}, "no effect without a policy"),
+        ({"policy": "simple", "slowdown": 5}, "allows 500%. Did you mean '5%'?"),
+        ({"policy": "simple", "slowdown": "500%"}, None),
+        ({"policy": "fastest", "slowdown": 5}, None),
+    ],
+)
+def test_a_slowdown_that_was_hardly_meant_gets_a_warning(arguments, warning):
+    result = quick_plan([Table("t", 1000, 8)], **arguments)
+    found = [text for text in result.warnings if "slowdown" in text]
+    assert [warning in text for text in found] == ([True] if warning else [])
