@@ -187,4 +187,5 @@ def test_an_explanation_does_not_exclude_a_choice_for_its_larger_caches():
     explained = cached_plan(PAIR, 5).explain("wide_taste")
     too_large = explained.alternatives.query("excluded_by == 'memory'")
     assert too_large.load_factor.tolist() == [1]
-    assert "even alone" not in repr(explained)
+    assert "at some widths or cache sizes: even alone" in repr(explained)
+    assert repr(explained).count("even alone") == 1
