@@ -6,6 +6,7 @@ torchrun --standalone --nproc-per-node 4 examples/resume_on_more_ranks.py resume
 The first run also goes on without a break, so that the second has something to compare with.
 """
 
+import gc
 import logging
 import sys
 import warnings
@@ -168,4 +169,7 @@ if __name__ == "__main__":
     # torchrec logs several lines for each table, and calls parts of torch that are deprecated.
     logging.disable(logging.WARNING)
     warnings.filterwarnings("ignore", module="torch")
-    sys.exit(main(sys.argv[1], Path(sys.argv[2])))
+    status = main(sys.argv[1], Path(sys.argv[2]))
+    # gloo's threads live as long as the sharded model, and can abort an interpreter that exits.
+    gc.collect()
+    sys.exit(status)

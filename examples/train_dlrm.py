@@ -5,6 +5,7 @@ torchrun --standalone --nproc-per-node 2 examples/train_dlrm.py build/dlrm-small
 
 import copy
 import csv
+import gc
 import logging
 import sys
 import warnings
@@ -133,4 +134,7 @@ if __name__ == "__main__":
     # torchrec logs several lines for each table, and calls parts of torch that are deprecated.
     logging.disable(logging.WARNING)
     warnings.filterwarnings("ignore", module="torch")
-    sys.exit(main(Path(sys.argv[1] if len(sys.argv) > 1 else "dlrm-small.json")))
+    status = main(Path(sys.argv[1] if len(sys.argv) > 1 else "dlrm-small.json"))
+    # gloo's threads live as long as the sharded model, and can abort an interpreter that exits.
+    gc.collect()
+    sys.exit(status)

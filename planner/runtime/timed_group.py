@@ -1,5 +1,6 @@
 """A process group whose ranks start work together, and time it."""
 
+import gc
 import os
 import socket
 import time
@@ -114,4 +115,6 @@ def joined(device: Device, address: str) -> Iterator[TimedGroup]:
     yield TimedGroup(None, device)
     # Not after a failure, when the others may never arrive.
     dist.barrier()
+    # gloo's threads live as long as any sharded model, and can abort an interpreter that exits.
+    gc.collect()
     dist.destroy_process_group()
