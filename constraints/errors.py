@@ -88,7 +88,10 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists some."""
     names = list(dict.fromkeys(known))
     by_folded = {name.casefold(): name for name in names}
-    nearest = get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.5)
+    # A name that was cut short is nearer than one with a letter changed: a100 is no h100.
+    longer = [name for name in by_folded if name.startswith(word.casefold())]
+    nearest = get_close_matches(word.casefold(), longer, n=1, cutoff=0.5)
+    nearest = nearest or get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.5)
     if nearest:
         return f"Did you mean {by_folded[nearest[0]]!r}?"
     return f"Choose from {some_of(names, _MOST_LISTED)}."

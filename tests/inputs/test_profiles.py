@@ -163,3 +163,8 @@ def test_a_stored_calibration_opens_and_prices_as_it_did():
     table = Table("t", 100_000, 64, pooling_factors=10)
     result = plan([table], profile, world_size=2, optimizer="sgd", use="row_wise")
     assert result.step_ms == pytest.approx(7.30407)
+
+
+def test_a_name_cut_short_is_completed_and_not_taken_for_another_device():
+    with pytest.raises(InputError, match="Did you mean 'a100-"):
+        load_profile("a100")
