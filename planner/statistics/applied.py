@@ -15,6 +15,10 @@ _RESIZED = (
     "These tables had another number of rows in the statistics, so their skew is left out. "
     "Collect again"
 )
+_RECOUNTED = (
+    "These tables have several pooling factors and no feature_names, and the statistics replace "
+    "them with another number of features. Give them their feature_names, and collect again"
+)
 _OVERRULED = (
     "A rule's pooling_factors override the measured ones of these tables. Remove them from the "
     "rule to use the statistics"
@@ -38,6 +42,8 @@ def with_statistics(problem: Problem, recorded: Recorded, notes: list[str]) -> P
         if any(known):
             factors = _pooling_factors(entry, names, features)
             update["table"] = entry.table.model_copy(update={"pooling_factors": factors})
+            if len(entry.table.pooling_factors) not in (1, len(factors)):
+                doubts[_RECOUNTED].append(entry.label)
             if entry.rule.pooling_factors:
                 doubts[_OVERRULED].append(entry.label)
         if record and record.skew != Skew():

@@ -62,6 +62,13 @@ def test_those_collected_for_a_model_apply_to_its_tables_from_a_file():
     assert "No table reads these features, so they are left out: 'user'." in statistics.warnings
 
 
+def test_a_plan_warns_where_one_feature_stands_in_for_several_without_names():
+    tables = [Table("user", 100, 8, pooling_factors=[2, 50]), TABLES[1]]
+    result = quick_plan(tables, statistics=Statistics.collect([BATCH], tables))
+    (warning,) = [one for one in result.warnings if "several pooling factors" in one]
+    assert warning.endswith(": 'user'.")
+
+
 def test_a_feature_with_a_smaller_batch_counts_for_each_sample_of_the_whole_one():
     batch = KeyedJaggedTensor(
         ["user", "seen"],
