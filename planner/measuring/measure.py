@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _LEAST_STEPS, _MOST_STEPS = 3, 100_000
 _WARM_UP_STEPS, _STEPS_BETWEEN_REPORTS = 3, 10
 _MOST_BATCHES = 64
+_BY_ROWS = ("row_wise", "table_row_wise", "grid_shard")
 
 
 def measure(
@@ -94,6 +95,9 @@ class _Task:
             on_every_rank(ranks.group, "", lambda: machine.check_memory(usage, here, device))
         say("building the tables")
         own = self.batches[ranks.rank % self.takers :: self.takers] or self.batches
+        sizes = ranks.gathered(_sizes(own))
+        if device == "cpu":
+            _check_sizes_for_gloo(self.result, sizes)
         trial = Trial(ranks, self.result, self.model, own, self.sharders)
         trial.warm_up(_WARM_UP_STEPS)
         steps_ms: list[float] = []
@@ -116,10 +120,12 @@ class _Task:
                 RankMemory(rank, int(table), held, int(peak), grown)
                 for rank, (table, peak, (held, grown)) in enumerate(estimates)
             ),
-            warnings=(*self._caveats(problem.cluster, ranks), *crowding),
+            warnings=(*self._caveats(problem.cluster, ranks, sizes), *crowding),
         )
 
-    def _caveats(self, cluster: Cluster, ranks: "TimedGroup") -> Iterator[str]:
+    def _caveats(
+        self, cluster: Cluster, ranks: "TimedGroup", sizes: list[list[int]]
+    ) -> Iterator[str]:
         """Why the estimate and the clock may differ."""
         if cluster.device != ranks.device.type:
             yield f"The estimate is for {cluster.name}, and the steps ran on {ranks.device.type}."
@@ -132,10 +138,27 @@ class _Task:
         if not self.batches and any(entry.skew for entry in self.result.problem.entries):
             yield "The estimate is for skewed ids, and generated ones are even. Give batches."
         planned = self.result.problem.batch_size
-        ids = [getattr(batch, "sparse_features", batch) for batch in self.batches]
-        sizes = {one.stride() for one in ids if hasattr(one, "length_per_key")} - {planned}
-        if sizes:
-            yield f"The estimate is for batches of {planned}, and some given had {max(sizes)}."
+        if others := {size for own in sizes for size in own} - {planned}:
+            yield f"The estimate is for batches of {planned}, and some given had {max(others)}."
+
+
+def _sizes(batches: list[Any]) -> list[int]:
+    """Of the batches whose features all have one size."""
+    ids = [getattr(batch, "sparse_features", batch) for batch in batches]
+    jagged = [one for one in ids if hasattr(one, "length_per_key")]
+    return [one.stride() for one in jagged if not one.variable_stride_per_key()]
+
+
+def _check_sizes_for_gloo(result: Result, by_rank: list[list[int]]) -> None:
+    """Its all-gather takes only equal parts, and a loader's last batch is often short."""
+    pairs = zip(result.problem.entries, result.placements, strict=True)
+    split = [e.label for e, p in pairs if p.sharding_type in _BY_ROWS and not e.table.sequence]
+    sizes = {size for own in by_rank for size in own}
+    if split and len(sizes) > 1 and any(own != by_rank[0] for own in by_rank):
+        raise InputError(
+            f"{some_of(split)}: on CPUs, tables split by rows need one batch size on all ranks, "
+            f"and the batches have {min(sizes)} to {max(sizes)} samples. Leave out the short ones."
+        )
 
 
 def _usage(result: Result) -> Usage:

@@ -27,7 +27,7 @@ def lookups_of(batches: Any) -> Iterator[Iterator[Lookup]]:
                 f"Batch {index} is a {type(batch).__name__} that holds no KeyedJaggedTensor. "
                 "Give the batches as the model gets them."
             )
-        yield (lookup for one in found.values() for lookup in _lookups(one, index))
+        yield (lookup for one in found.values() for lookup in lookups_in(one, f"Batch {index}"))
 
 
 def _jagged_in(value: Any, depth: int) -> Iterator[Any]:
@@ -48,18 +48,21 @@ def _parts(value: Any) -> Iterable[Any]:
     return list(getattr(value, "__dict__", {}).values())
 
 
-def _lookups(jagged: Any, batch: int) -> Iterator[Lookup]:
+def lookups_in(jagged: Any, place: str) -> Iterator[Lookup]:
+    """Refuses values and lengths that FBGEMM would misread. Its errors start with `place`."""
     values, keys = jagged.values(), jagged.keys()
     if not keys:
         return
     if values.is_meta or (values.numel() and values.is_floating_point()):
         kind = "on the meta device" if values.is_meta else str(values.dtype)
-        raise InputError(f"Batch {batch}: the values of {keys[0]!r} are {kind}. Give integer ids.")
+        raise InputError(f"{place}: the values of {keys[0]!r} are {kind}. Give integer ids.")
+    if (jagged.lengths() < 0).any():
+        raise InputError(f"{place}: some of its lengths are negative. Correct the lengths.")
     ids, bags = values.detach().cpu().long().numpy(), jagged.stride_per_key()
     ends = jagged.offset_per_key()
     if ends[-1] > len(ids):
         raise InputError(
-            f"Batch {batch}: its lengths add up to {ends[-1]}, and it has {len(ids)} values. "
+            f"{place}: its lengths add up to {ends[-1]}, and it has {len(ids)} values. "
             "Correct the lengths."
         )
     # With a batch size for each feature, the inverse indices lead back to the whole batch.

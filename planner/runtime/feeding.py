@@ -10,6 +10,7 @@ from torchrec import KeyedJaggedTensor
 from constraints.errors import InputError, some_of
 from planner.problem import Problem
 from planner.runtime.bare_model import pooling_factors
+from planner.runtime.batches import lookups_in
 
 
 class _Feature(NamedTuple):
@@ -51,7 +52,19 @@ class Feeder:
             )
         if self._weighted and ids.weights_or_none() is None:
             raise InputError("batches have no weights, and some tables are weighted. Add them.")
+        self._check_ids(ids)
         return {path: self._selected(path, ids) for path in self._features}
+
+    def _check_ids(self, jagged: Any) -> None:
+        """FBGEMM reads row 0 for an id outside its table, which would flatter the clock."""
+        for name, ids, *_ in lookups_in(jagged, "A batch"):
+            for own in self._features.values():
+                if name in own and len(stray := ids[(ids < 0) | (ids >= own[name].rows)]):
+                    raise InputError(
+                        f"A batch has the id {stray[0]} for the feature {name!r}, whose table has "
+                        f"rows 0 to {own[name].rows - 1}. Hash the ids as training does, or "
+                        "correct num_embeddings."
+                    )
 
     def _generated(self, path: str) -> Any:
         features, random = self._features[path], self._random
@@ -70,6 +83,12 @@ class Feeder:
     def _selected(self, path: str, ids: Any) -> Any:
         names: Sequence[str] = list(self._features[path])
         own = ids.permute([ids.keys().index(name) for name in names])
-        if path in self._weighted or own.weights_or_none() is None:
-            return own
-        return KeyedJaggedTensor(names, own.values(), None, own.lengths())
+        return KeyedJaggedTensor(
+            names,
+            own.values(),
+            own.weights() if path in self._weighted else None,
+            own.lengths(),
+            # Features with batch sizes of their own need both, and permuting drops the second.
+            stride_per_key_per_rank=own.stride_per_key_per_rank() or None,
+            inverse_indices=ids.inverse_indices_or_none(),
+        )

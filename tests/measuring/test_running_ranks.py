@@ -35,6 +35,19 @@ def batch(keys=("item", "user"), size=8):
     return KeyedJaggedTensor(list(keys), torch.arange(count), None, torch.ones(count, dtype=int))
 
 
+def deduplicated():
+    """Two users and four items stand for eight samples. No table takes the weights."""
+    keys, samples = ["user", "item"], torch.arange(8)
+    return KeyedJaggedTensor(
+        keys,
+        torch.arange(6),
+        torch.ones(6),
+        torch.ones(6, dtype=int),
+        stride_per_key_per_rank=[[2], [4]],
+        inverse_indices=(keys, torch.stack([samples % 2, samples % 4])),
+    )
+
+
 def refusal(call):
     with pytest.raises(InputError) as caught:
         call()
@@ -63,6 +76,11 @@ def everything(folder):
     found["untouched"] = all(torch.equal(w, before[name]) for name, w in model.state_dict().items())
     own = batch(["item"] if dist.get_rank() else ["item", "user"])
     found["lacking"] = refusal(lambda: result.measure(batches=[own]))
+    own = batch(size=8 - dist.get_rank())
+    found["uneven"] = refusal(lambda: result.measure(batches=[own]))
+    whole_tables = quick_plan(TABLES, "cpu", 2, batch_size=8, use="table_wise")
+    found["uneven, whole tables"] = whole_tables.measure(batches=[own], steps=3)
+    found["sizes by feature"] = whole_tables.measure(batches=[deduplicated()], steps=3)
     found["other world"] = refusal(quick_plan(TABLES, "cpu", 4).measure)
     return found
 
@@ -111,3 +129,13 @@ def test_a_mistake_on_one_rank_is_raised_on_all(by_rank):
     for found in by_rank:
         assert "lack the features 'user'" in found["lacking"]
         assert "for 4 ranks, and 2 are running" in found["other world"]
+
+
+def test_a_short_batch_on_one_rank_is_refused_only_where_gloo_cannot_take_it(by_rank):
+    for found in by_rank:
+        assert "'user': on CPUs, tables split by rows need one batch size" in found["uneven"]
+        assert "some given had 7" in " ".join(found["uneven, whole tables"].warnings)
+
+
+def test_features_may_have_batch_sizes_of_their_own(by_rank):
+    assert len(by_rank[0]["sizes by feature"].steps_ms) == 3
