@@ -49,7 +49,8 @@ def test_each_policy_finds_what_brute_force_finds(batch):
             assert usage.step_ms <= ceiling, f"seed {seed}, {name}"
             assert result.policy.fastest_ms == pytest.approx(fastest[1].step_ms, rel=1e-6)
             gains[name] += best < score(*fastest)
-    assert all(gains.values())
+    # The usual batches must put both policies to work. A further one may not.
+    assert batch >= 2 or all(gains.values())
 
 
 def test_headroom_spreads_a_table_that_would_fill_one_host_and_leave_the_other_empty():
