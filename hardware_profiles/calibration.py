@@ -4,7 +4,7 @@ from typing import Annotated, Final, Literal, get_args
 
 from pydantic import Field
 
-from constraints.schema import Count, Frozen, NoBool
+from constraints.schema import Count, DeviceName, Frozen, NoBool
 
 Collective = Literal["all_to_all", "reduce_scatter", "all_gather", "all_reduce"]
 COLLECTIVES: Final[tuple[Collective, ...]] = get_args(Collective)
@@ -100,6 +100,8 @@ class Steps(Frozen):
 
 
 class Calibration(Frozen):
+    # What was timed, so that a profile for another device cannot inherit it.
+    device: DeviceName | None = None
     # Set by hand: what each sharding type in use costs every rank, beside all the rest.
     type_ms: Amount = 0.0
     links: tuple[Links, ...] = ()

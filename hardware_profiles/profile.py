@@ -58,6 +58,16 @@ class Profile(Declared):
         return self
 
     @model_validator(mode="after")
+    def _calibration_is_its_own(self) -> "Profile":
+        timed = self.calibration and self.calibration.device
+        if timed and timed != self.device:
+            raise ValueError(
+                f"calibration: it was measured on {timed}, and the device is {self.device}. "
+                "Start from a profile without it, or calibrate again."
+            )
+        return self
+
+    @model_validator(mode="after")
     def _use_is_supported(self) -> "Profile":
         try:
             if self.use:

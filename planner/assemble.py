@@ -1,7 +1,7 @@
 """Builds a `Problem` from a user's tables, hardware and rules."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +32,7 @@ _MOST_TABLES, _MOST_TABLE_RANKS = 50_000, 20_000_000
 
 # As in torchrec's HeuristicalStorageReservation.
 DENSE_PARAMETER_COPIES = 6
+_ENOUGH_TIMED_PLANS, _ROUGH_FIT = 120, 0.3
 
 
 @dataclass
@@ -88,18 +89,23 @@ def _calibration(profiles: Sequence[Profile]) -> Calibration | None:
     return profiles[0].calibration
 
 
-def _calibration_notes(cluster: Cluster) -> list[str]:
+def _calibration_notes(cluster: Cluster) -> Iterator[str]:
     calibration, group = cluster.calibration, (cluster.world_size, cluster.hosts)
     if calibration is None:
-        return []
+        return
     made_on = calibration.links_for(*group)
-    if (made_on.world_size, made_on.hosts) == group:
-        return []
-    return [
-        f"The calibration was measured on {made_on.world_size} rank(s) of {made_on.hosts} host(s), "
-        f"and this job has {cluster.world_size} of {cluster.hosts}, so its stated error does not "
-        "apply. Run shardplan calibrate on the job's own ranks."
-    ]
+    if (made_on.world_size, made_on.hosts) != group:
+        yield (
+            f"The calibration was measured on {made_on.world_size} rank(s) of {made_on.hosts} "
+            f"host(s), and this job has {cluster.world_size} of {cluster.hosts}, so its stated "
+            "error does not apply. Run shardplan calibrate on the job's own ranks."
+        )
+    error = calibration.steps and calibration.steps.error
+    if error and (error.points < _ENOUGH_TIMED_PLANS or error.median > _ROUGH_FIT):
+        yield (
+            f"The calibration is rough: it rests on {error.points} timed plans, with a median "
+            f"error of {error.median:.0%}. Calibrate for more seconds, on an idle machine."
+        )
 
 
 def _default_use(profiles: Sequence[Profile]) -> Use | None:

@@ -1,6 +1,7 @@
 """The `Statistics` that users hold. It only delegates."""
 
 import os
+import sys
 from collections.abc import Iterable
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -40,8 +41,8 @@ class Statistics:
 
         if max_batches is not None and (type(max_batches) is not int or max_batches < 1):
             raise InputError(f"max_batches must be a whole number above 0, not {max_batches!r}.")
-        entries = entries_of(tables)
-        return cls(collected(islice(lookups_of(batches), max_batches), entries))
+        entries, most = entries_of(tables), max_batches and min(max_batches, sys.maxsize)
+        return cls(collected(islice(lookups_of(batches), most), entries))
 
     @property
     def warnings(self) -> list[str]:

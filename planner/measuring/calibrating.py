@@ -60,7 +60,9 @@ class Calibrating:
             local = cluster.local_world_size
             return self.base.replace(
                 devices_per_host=local if cluster.hosts > 1 else self.base.devices_per_host,
-                calibration=Calibration(links=(links,), steps=fit_steps(timed, links)),
+                calibration=Calibration(
+                    device=cluster.device, links=(links,), steps=fit_steps(timed, links)
+                ),
                 sources=(*self.base.sources, f"shardplan calibrate, on {ranks.description}"),
                 assumptions=(*self.base.assumptions, *notes),
             )

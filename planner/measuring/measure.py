@@ -127,6 +127,8 @@ class _Task:
         self, cluster: Cluster, ranks: "TimedGroup", sizes: list[list[int]]
     ) -> Iterator[str]:
         """Why the estimate and the clock may differ."""
+        from planner.runtime.feeding import unplanned_features
+
         if cluster.device != ranks.device.type:
             yield f"The estimate is for {cluster.name}, and the steps ran on {ranks.device.type}."
         elif not (cluster.calibration and cluster.calibration.steps):
@@ -140,6 +142,11 @@ class _Task:
         planned = self.result.problem.batch_size
         if others := {size for own in sizes for size in own} - {planned}:
             yield f"The estimate is for batches of {planned}, and some given had {max(others)}."
+        if names := ranks.gathered(unplanned_features(self.result.problem, self.batches))[0]:
+            yield (
+                f"The batches' pooling factors are far from the planned ones for {some_of(names)}. "
+                "Plan again with statistics=Statistics.collect(batches, tables)."
+            )
 
 
 def _sizes(batches: list[Any]) -> list[int]:

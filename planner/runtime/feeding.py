@@ -1,7 +1,8 @@
 """The ids that each collection gets in a timed step: generated, or taken from a user's batch."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from math import isclose
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,22 @@ from planner.runtime.batches import lookups_in
 class _Feature(NamedTuple):
     rows: int
     pooling_factor: float
+
+
+def unplanned_features(problem: Problem, batches: Sequence[Any]) -> list[str]:
+    """Those whose pooling factor in the batches is far from the planned one."""
+    ids, samples = Counter[str](), Counter[str]()
+    for batch in batches:
+        jagged = getattr(batch, "sparse_features", batch)
+        if isinstance(jagged, KeyedJaggedTensor) and not jagged.variable_stride_per_key():
+            ids.update(dict(zip(jagged.keys(), jagged.length_per_key(), strict=True)))
+            samples.update(dict.fromkeys(jagged.keys(), jagged.stride()))
+    planned = {name: factor for e in problem.entries for name, factor in pooling_factors(e).items()}
+    return [
+        name
+        for name, factor in planned.items()
+        if samples[name] and not isclose(ids[name] / samples[name], factor, rel_tol=0.4, abs_tol=1)
+    ]
 
 
 class Feeder:

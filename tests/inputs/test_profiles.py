@@ -168,3 +168,10 @@ def test_a_stored_calibration_opens_and_prices_as_it_did():
 def test_a_name_cut_short_is_completed_and_not_taken_for_another_device():
     with pytest.raises(InputError, match="Did you mean 'a100-"):
         load_profile("a100")
+
+
+def test_another_device_cannot_inherit_a_calibration(tmp_path):
+    base = SAMPLE.with_name("profile-calibrated.yaml")
+    (tmp_path / "gpu.yaml").write_text(f"extends: {base}\ndevice: cuda\ndevice_memory: 16GiB\n")
+    with pytest.raises(InputError, match="measured on cpu, and the device is cuda"):
+        load_profile(tmp_path / "gpu.yaml")

@@ -101,6 +101,8 @@ def test_the_first_rank_writes_a_profile_with_its_errors(by_rank, folder):
     assert (first.code, second.code, second.out, second.err) == (0, 0, "", "")
     assert "shardplan: timing all_to_all" in first.err
     assert "too few to trust" in first.out
+    assert calibration.device == "cpu"
+    assert "calibration is rough" in quick_plan(TABLES, folder / "here.yaml").warnings[0]
     assert calibration.steps.error.points == 3 * MODELS
     assert calibration.steps.lookup_error.points > 3 * MODELS
     assert calibration.links[0].error.points == 4 * 5
@@ -111,6 +113,7 @@ def test_the_command_takes_batches_from_a_file(by_rank):
     given = by_rank[0]["given"]
     assert "with given batches" in given.out
     assert "batches of 8, and some given had 4" in given.out
+    assert "far from the planned ones for 'user'." in " ".join(given.out.split())
     assert by_rank[1]["given"] == (0, "", "")
     assert "not a list of KeyedJaggedTensors" in by_rank[0]["no batches"].err
 

@@ -4,6 +4,7 @@ memory_bandwidth: 51GiB/s
 intra_host_bandwidth: 5GB/s
 inter_host_bandwidth: 1.25GB/s
 calibration:
+  device: cpu
   links:
     - world_size: 2
       all_to_all:
