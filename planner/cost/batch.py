@@ -22,6 +22,7 @@ Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
 
 ID_BYTES = 8
+ID_WEIGHT_BYTES = 4
 
 
 class ShardKind(NamedTuple):

@@ -7,12 +7,11 @@ import numpy as np
 from constraints.vocabulary import HOST_WIDE_TYPES, ShardingType
 from hardware_profiles.calibration import Collective, Link, traffic_share
 from planner.cost import terms
-from planner.cost.batch import ID_BYTES, Floats, ShardBatch
+from planner.cost.batch import ID_BYTES, ID_WEIGHT_BYTES, Floats, ShardBatch
 from planner.problem import Cluster
 from planner.traits import Traits
 
 _MS_PER_SECOND = 1000
-_ID_WEIGHT_BYTES = 4
 # One all-to-all each for the sizes, the lengths and the values of a batch.
 _ID_EXCHANGES = 3
 _MOST_MARGIN = 0.1
@@ -113,7 +112,7 @@ def _wire_seconds(
         )
         return shards.output_elements * per_element
 
-    id_bytes = shards.ids * (ID_BYTES + _ID_WEIGHT_BYTES * shards.weighted) * ~shards.replicated
+    id_bytes = shards.ids * (ID_BYTES + ID_WEIGHT_BYTES * shards.weighted) * ~shards.replicated
     replica_bytes = shards.rows * shards.width * shards.element_bytes * shards.replicated
     # The ranks of a host pool their network links for an all-reduce.
     all_reduce = per_byte("all_reduce", *world)

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from constraints.vocabulary import DTYPE_BYTES, Kernel, ShardingType
-from planner.cost.batch import ID_BYTES, Floats, Ints, ShardBatch
+from planner.cost.batch import ID_BYTES, ID_WEIGHT_BYTES, Floats, Ints, ShardBatch
 from planner.traits import Traits
 
 _STATE_BYTES = 4
-_ID_WEIGHT_BYTES = 4
 _CACHE_WAYS = 32
 # Far above any device, and low enough that absurd input cannot overflow a sum.
 _CEILING = 2.0**52
@@ -49,7 +48,7 @@ def shard_memory(shards: ShardBatch) -> Memory:
     optimizer = element_states * one_state + row_state + gradient
     cache_column, cache_index = _cache(shards)
     cache = cache_column * shards.width + cache_index
-    buffers = np.ceil(shards.ids * (ID_BYTES + _ID_WEIGHT_BYTES * shards.weighted)) + np.ceil(
+    buffers = np.ceil(shards.ids * (ID_BYTES + ID_WEIGHT_BYTES * shards.weighted)) + np.ceil(
         shards.output_elements * shards.number(lambda table: DTYPE_BYTES[table.output_dtype])
     )
     buffers += _remapping(shards)

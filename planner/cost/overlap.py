@@ -1,16 +1,22 @@
 """The weight that must change rank when a table is placed anew. It needs only numpy."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
 from planner.cost.batch import Ints
 from planner.problem import Problem
+from planner.table import Table
 
 
 def matching_tables(old: Problem, new: Problem) -> dict[int, int]:
     """The old index of each new table that has one."""
-    before, now = ([entry.table for entry in problem.entries] for problem in (old, new))
+    return matches_among(*([entry.table for entry in problem.entries] for problem in (old, new)))
+
+
+def matches_among(before: Sequence[Table], now: Sequence[Table]) -> dict[int, int]:
+    """By module and name, or by name alone if it is unique and one side has no module."""
     by_path = {(table.module, table.name): index for index, table in enumerate(before)}
     by_name = {table.name: index for index, table in enumerate(before)}
     uses = Counter(table.name for table in (*before, *now))

@@ -1,22 +1,19 @@
 """One line that says what the ranks are doing, in a terminal, a notebook or a log."""
 
 import math
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from planner.measuring.ranks import Say
+from planner.report.progress import progress_stream
 
 _SECONDS_BETWEEN_LOG_LINES = 10.0
 
 
 @contextmanager
 def status_line(shown: bool) -> Iterator[Say]:
-    in_notebook = type(sys.stdout).__module__.startswith("ipykernel")
-    # Notebooks paint standard error red.
-    stream = sys.stdout if in_notebook else sys.stderr
-    redraws = shown and (in_notebook or stream.isatty())
+    stream, redraws = progress_stream(shown)
     start, written, width = time.monotonic(), -math.inf, 0
 
     def say(text: str) -> None:

@@ -4,20 +4,26 @@ import math
 import sys
 import time
 from types import TracebackType
+from typing import TextIO
 
 _SECONDS_BETWEEN_REDRAWS = 0.2
 _SECONDS_BETWEEN_LOG_LINES = 5.0
+
+
+def progress_stream(shown: bool) -> tuple[TextIO, bool]:
+    """Where progress goes, and whether its line is redrawn there."""
+    in_notebook = type(sys.stdout).__module__.startswith("ipykernel")
+    # Notebooks paint standard error red.
+    stream = sys.stdout if in_notebook else sys.stderr
+    return stream, shown and stream is not None and (in_notebook or stream.isatty())
 
 
 class ProgressLine:
     """Call it with the best cost and the bound so far. Unless `shown`, it writes nothing."""
 
     def __init__(self, shown: bool) -> None:
-        in_notebook = type(sys.stdout).__module__.startswith("ipykernel")
-        # Notebooks paint standard error red.
-        self._stream = sys.stdout if in_notebook else sys.stderr
+        self._stream, self._redraws = progress_stream(shown)
         self._shown = shown and self._stream is not None
-        self._redraws = self._shown and (in_notebook or self._stream.isatty())
         self._start, self._written = time.monotonic(), -math.inf
         self._cost_ms, self._bound_ms, self._width = math.inf, 0.0, 0
 

@@ -1,6 +1,5 @@
 """Whether a saved plan still holds for a job's tables and settings, or on other hardware."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 from constraints.errors import InputError
 from constraints.matching import qualified
 from planner.arguments import Arguments
+from planner.cost.overlap import matches_among
 from planner.cost.usage import usage_of
 from planner.problem import MOST_RANKS, Cluster, Entry, Problem
 from planner.report.view import Bullets, View
@@ -118,17 +118,11 @@ def _matched(
     entries: Sequence[Entry], tables: Sequence[Table]
 ) -> tuple[dict[int, Table], list[Table]]:
     """The tables by the index of their entry, and those that have none."""
-    by_path = {(e.table.module, e.table.name): index for index, e in enumerate(entries)}
-    by_name = {entry.table.name: index for index, entry in enumerate(entries)}
-    uses = Counter(table.name for table in (*tables, *(entry.table for entry in entries)))
+    indices = matches_among([entry.table for entry in entries], tables)
     matched: dict[int, Table] = {}
     added = []
-    for table in tables:
-        index = by_path.get((table.module, table.name))
-        # Tables from a file have no module, and are the same tables as those of the model.
-        if index is None and uses[table.name] == 2 and table.name in by_name:
-            namesake = by_name[table.name]
-            index = None if table.module and entries[namesake].table.module else namesake
+    for position, table in enumerate(tables):
+        index = indices.get(position)
         if index is None:
             added.append(table)
         elif index in matched:
