@@ -3,13 +3,14 @@
 import logging
 import multiprocessing
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
 from torch.distributed.optim.apply_optimizer_in_backward import _apply_optimizer_in_backward
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.planner.proposers import DynamicProgrammingProposer
@@ -18,7 +19,7 @@ from torchrec.distributed.planner.types import PlannerError
 from torchrec.optim import RowWiseAdagrad
 
 from benchmarks.jobs import GIB, RESERVED_SHARE, Job
-from planner import CpSatPlanner, PlanningError
+from planner import CpSatPlanner, PlanningError, Table
 from planner.result import Placement
 
 OURS = "shardplan"
@@ -64,7 +65,7 @@ def outcome_of(job: Job, contestant: str, limit: float) -> Outcome:
 
 def _run(job: Job, contestant: str, limit: float, writer: Connection) -> None:
     logging.disable(logging.WARNING)
-    model, arguments = _model(job), _arguments(job, contestant)
+    model, arguments = meta_model(job.tables, job.optimizer), _arguments(job, contestant)
     make = CpSatPlanner if contestant == OURS else EmbeddingShardingPlanner
     writer.send("started")
     start = time.perf_counter()
@@ -99,19 +100,21 @@ def _torchrec_outcome(job: Job, options: list[Any], seconds: float, at_limit: bo
     return Outcome(seconds, max(ms_by_rank), None, at_limit, in_order)
 
 
-def _model(job: Job) -> torch.nn.Module:
+def meta_model(tables: Sequence[Table], optimizer: str) -> torch.nn.Module:
     configs = [
         EmbeddingBagConfig(
             name=table.name,
             num_embeddings=table.num_embeddings,
             embedding_dim=table.embedding_dim,
+            data_type=DataType[table.dtype.upper()],
             feature_names=[f"{table.name}_{index}" for index in range(len(table.pooling_factors))],
         )
-        for table in job.tables
+        for table in tables
     ]
-    model = torch.nn.Sequential(EmbeddingBagCollection(configs, device=torch.device("meta")))
-    _apply_optimizer_in_backward(OPTIMIZERS[job.optimizer], model.parameters(), {"lr": 0.1})
-    return model
+    weighted = tables[0].is_weighted
+    module = torch.nn.Sequential(EmbeddingBagCollection(configs, weighted, torch.device("meta")))
+    _apply_optimizer_in_backward(OPTIMIZERS[optimizer], module.parameters(), {"lr": 0.1})
+    return module
 
 
 def _arguments(job: Job, contestant: str) -> dict[str, Any]:

@@ -5,14 +5,11 @@ from itertools import count
 from random import Random
 from typing import Any
 
-import torch
-from torch.distributed.optim.apply_optimizer_in_backward import _apply_optimizer_in_backward
-from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 
 from benchmarks.clock.models import Model
-from benchmarks.contestants import OPTIMIZERS
+from benchmarks.contestants import meta_model
 from constraints.vocabulary import Kernel, ShardingType
 from planner import Profile, SolveOptions, Table, plan
 from planner.assemble import cluster_of
@@ -79,7 +76,8 @@ def _ours(model: Model, profile: Profile, use: list[str] | None = None) -> _Choi
 
 def _torchrec(model: Model, **told: Any) -> _Choices:
     planner = EmbeddingShardingPlanner(Topology(WORLD, "cpu"), **told)
-    [tables] = planner.plan(_module(model), [EmbeddingBagCollectionSharder()]).plan.values()
+    module = meta_model(model.tables, model.optimizer)
+    [tables] = planner.plan(module, [EmbeddingBagCollectionSharder()]).plan.values()
     return {name: (one.sharding_type, tuple(one.ranks)) for name, one in tables.items()}
 
 
@@ -110,23 +108,6 @@ def _rules_of_thumb(model: Model) -> dict[str, _Choices]:
         "random": at_random,
     }
     return {name: {t.name: rule(t) for t in model.tables} for name, rule in rules.items()}
-
-
-def _module(model: Model) -> torch.nn.Module:
-    configs = [
-        EmbeddingBagConfig(
-            name=table.name,
-            num_embeddings=table.num_embeddings,
-            embedding_dim=table.embedding_dim,
-            data_type=DataType[table.dtype.upper()],
-            feature_names=[f"{table.name}_{index}" for index in range(len(table.pooling_factors))],
-        )
-        for table in model.tables
-    ]
-    weighted = model.tables[0].is_weighted
-    module = torch.nn.Sequential(EmbeddingBagCollection(configs, weighted, torch.device("meta")))
-    _apply_optimizer_in_backward(OPTIMIZERS[model.optimizer], module.parameters(), {"lr": 0.1})
-    return module
 
 
 def _constraints(model: Model) -> dict[str, Any]:

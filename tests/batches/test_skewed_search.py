@@ -2,7 +2,7 @@
 
 import math
 from functools import cache
-from itertools import islice, product
+from itertools import product
 from random import Random
 
 import numpy as np
@@ -15,13 +15,9 @@ from planner.cost.usage import usage_of
 from planner.options import Policy
 from planner.pipeline import solve_problem
 from planner.skew import Skew
-from planner.solver.engine import Engine
-from planner.solver.patterns import PatternBound
-from planner.solver.pooled_model import PooledModel
-from planner.solver.space import Space
-from planner.solver.state import State
 from planner.traits import traits_of
 from planner.verify import faults_of
+from support.bounds import bounds_short_of_the_whole_model
 from support.brute_force import batches, cheapest, random_bonded_problem, random_problem
 from support.jobs import choices, quick_plan
 from support.skewed import SORTED, statistics_of
@@ -59,18 +55,6 @@ def skewed_problem(seed):
             return problem, options
 
 
-def bounds(problem, known_ms):
-    """Each on its own, since the search would prove so small a problem without them."""
-    menus = menus_of(problem, traits_of(problem), last_resort=True)
-    engine = Engine(SolveOptions(), lambda cost_ms, bound_ms: None)
-    state = State(Space(menus, problem.cluster, in_order=False), engine)
-    inputs = (state.space, state.relaxation, state.relaxation.promising(known_ms), known_ms)
-    pooled = PooledModel(*inputs)
-    yield state.bound_ms
-    yield engine.run(pooled.cp, 1.0)[0].best_objective_bound * pooled.tick_ms
-    yield from islice(PatternBound(*inputs).rounds(0.0), 20)
-
-
 @pytest.mark.parametrize("batch", batches(1))
 def test_the_optimum_the_bounds_and_infeasibility_agree(batch):
     seen = set()
@@ -84,7 +68,8 @@ def test_the_optimum_the_bounds_and_infeasibility_agree(batch):
             continue
         assert result.step_ms == pytest.approx(best, rel=1e-6), f"seed {seed}"
         assert result.status == "optimal", f"seed {seed}"
-        proven = max(result._result.lower_bound_ms, *bounds(problem, 1.3 * best))
+        bounds = bounds_short_of_the_whole_model(problem, 1.3 * best)
+        proven = max(result._result.lower_bound_ms, *bounds)
         assert proven <= best * (1 + 1e-9), f"seed {seed}"
         seen |= {"hot" for kind in result._usage.kinds.kinds if kind.heat > 1}
         seen |= {"sized" for placement in result._result.placements if placement.load_factor}

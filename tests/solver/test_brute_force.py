@@ -1,36 +1,15 @@
 """The solver against an exhaustive search that knows only the verifier and the cost model."""
 
-from itertools import islice
-
 import pytest
 
 from planner import InfeasibleError, Plan, SolveOptions
-from planner.candidates.menus import menus_of
 from planner.pipeline import solve_problem
 from planner.solver import model
-from planner.solver.engine import SOLVED, Engine
-from planner.solver.patterns import PatternBound
-from planner.solver.pooled_model import PooledModel
-from planner.solver.space import Space
-from planner.solver.state import State
-from planner.traits import traits_of
+from support.bounds import bounds_short_of_the_whole_model
 from support.brute_force import batches, cheapest, random_bonded_problem, random_problem
 
 # The best plan needs a type that is otherwise the twin of a simpler one.
 TWINS_MATTER = [219, 550]
-
-
-def bounds_short_of_the_whole_model(problem, known_ms):
-    """Each on its own, since the search would prove so small a problem without them."""
-    menus = menus_of(problem, traits_of(problem), last_resort=True)
-    engine = Engine(SolveOptions(), lambda cost_ms, bound_ms: None)
-    state = State(Space(menus, problem.cluster, in_order=False), engine)
-    inputs = (state.space, state.relaxation, state.relaxation.promising(known_ms), known_ms)
-    pooled = PooledModel(*inputs)
-    solver, status = engine.run(pooled.cp, 1.0)
-    assert status in SOLVED
-    yield solver.best_objective_bound * pooled.tick_ms
-    yield from islice(PatternBound(*inputs).rounds(0.0), 50)
 
 
 @pytest.mark.parametrize("batch", batches(6))

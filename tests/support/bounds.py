@@ -1,0 +1,26 @@
+"""The solver's lower bounds, for holding them to brute force."""
+
+from itertools import islice
+
+from planner import SolveOptions
+from planner.candidates.menus import menus_of
+from planner.solver.engine import SOLVED, Engine
+from planner.solver.patterns import PatternBound
+from planner.solver.pooled_model import PooledModel
+from planner.solver.space import Space
+from planner.solver.state import State
+from planner.traits import traits_of
+
+
+def bounds_short_of_the_whole_model(problem, known_ms):
+    """Each on its own, since the search would prove so small a problem without them."""
+    menus = menus_of(problem, traits_of(problem), last_resort=True)
+    engine = Engine(SolveOptions(), lambda cost_ms, bound_ms: None)
+    state = State(Space(menus, problem.cluster, in_order=False), engine)
+    inputs = (state.space, state.relaxation, state.relaxation.promising(known_ms), known_ms)
+    pooled = PooledModel(*inputs)
+    solver, status = engine.run(pooled.cp, 1.0)
+    assert status in SOLVED
+    yield state.bound_ms
+    yield solver.best_objective_bound * pooled.tick_ms
+    yield from islice(PatternBound(*inputs).rounds(0.0), 50)
