@@ -36,8 +36,10 @@ Pipeline = Literal["base", "sparse_dist", "prefetch"]
 ReplicaLayout = Literal["interleaved", "blocks"]
 REPLICA_LAYOUTS: Final[tuple[ReplicaLayout, ...]] = get_args(ReplicaLayout)
 CostModel = Literal["auto", "torchrec"]
+Objective = Literal["critical_path", "slowest_rank"]
 
 COST_MODELS: Final[tuple[CostModel, ...]] = get_args(CostModel)
+OBJECTIVES: Final[tuple[Objective, ...]] = get_args(Objective)
 SHARDING_TYPES: Final[tuple[ShardingType, ...]] = get_args(ShardingType)
 # Those that rules, `use` and profiles choose among. To them, `quant` is `fused`.
 KERNELS: Final[tuple[Kernel, ...]] = tuple(one for one in get_args(Kernel) if one != "quant")

@@ -80,7 +80,9 @@ def calibrated_ms(
         alone = cluster.world_size == 1 and bool(
             cluster.calibration and cluster.calibration.network
         )
-        exchange = ms_of(terms.of_exchanges(shards)) / 2 * (not alone)
+        counts = terms.of_exchanges(shards)
+        exchange = ms_of(counts) / 2 * (not alone)
+        parts["ids"] += ms_of({name: counts[name] for name in terms.OF_IDS}) * (not alone)
         parts["forward_lookup"] += lookup
         parts["backward_lookup"] += lookup * cluster.backward_multiplier
         parts["forward_comms"] += exchange
@@ -91,8 +93,9 @@ def calibrated_ms(
             parts["prefetch"] += seconds * _MS_PER_SECOND + ms_of(
                 {"id": shards.ids * shards.cached}
             )
-    forward, backward = wire_seconds(shards, speeds.intra_host, speeds.inter_host)
-    parts["forward_comms"] = parts["forward_comms"] + forward * _MS_PER_SECOND
+    ids, forward, backward = wire_seconds(shards, speeds.intra_host, speeds.inter_host)
+    parts["ids"] = parts["ids"] + ids * _MS_PER_SECOND
+    parts["forward_comms"] = parts["forward_comms"] + (forward + ids) * _MS_PER_SECOND
     parts["backward_comms"] = parts["backward_comms"] + backward * _MS_PER_SECOND
     return parts
 

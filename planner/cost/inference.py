@@ -38,8 +38,8 @@ def buffer_bytes(shards: ShardBatch) -> Floats:
     return np.asarray(np.ceil(_id_bytes(shards) / assumed + outputs))
 
 
-def forward_seconds(shards: ShardBatch, speeds: HostSpeeds) -> tuple[Floats, Floats]:
-    """Of the lookup, and of the traffic that `gather_seconds` leaves out.
+def forward_seconds(shards: ShardBatch, speeds: HostSpeeds) -> tuple[Floats, Floats, Floats]:
+    """Seconds for the lookup, the ids, and the outputs that `gather_seconds` leaves out.
 
     Every rank sends a row-wise table's partial sums over the first device's one link, so each of
     its shards waits for them all.
@@ -47,8 +47,8 @@ def forward_seconds(shards: ShardBatch, speeds: HostSpeeds) -> tuple[Floats, Flo
     world, outputs, ids = shards.cluster.world_size, _output_bytes(shards), _id_bytes(shards)
     read = shards.ids * np.maximum(row_bytes(shards), _LEAST_READ)
     partial_sums = outputs * (shards.row_parts - 1) * ~shards.sequence
-    sent = (ids + partial_sums) * (world - 1) / world
-    return (ids + read + outputs) / speeds.memory, sent / speeds.intra_host
+    per_byte = (world - 1) / world / speeds.intra_host
+    return (ids + read + outputs) / speeds.memory, ids * per_byte, partial_sums * per_byte
 
 
 def gather_seconds(cluster: Cluster, traits: Sequence[Traits]) -> float:

@@ -50,8 +50,8 @@ def latency_ms(cluster: Cluster, sharding_type: ShardingType, sequence: bool) ->
 
 def wire_seconds(
     shards: ShardBatch, intra_host: Floats, inter_host: Floats
-) -> tuple[Floats, Floats]:
-    """Sending ids and outputs forward, and gradients backward."""
+) -> tuple[Floats, Floats, Floats]:
+    """Seconds on the links for a shard's ids, for its outputs, and for their gradients."""
     cluster = shards.cluster
     calibration, world, local = cluster.calibration, cluster.world_size, cluster.local_world_size
     assert calibration is not None
@@ -100,6 +100,7 @@ def wire_seconds(
         id_bytes += shards.output_elements / shards.width * _LENGTH_BYTES * ~shards.sequence
     replica_bytes = shards.rows * shards.width * shards.element_bytes * shards.replicated
     return (
-        outputs(0, "reduce_scatter") + id_bytes * ~shards.replicated * per_byte("all_to_all"),
+        id_bytes * ~shards.replicated * per_byte("all_to_all"),
+        outputs(0, "reduce_scatter"),
         outputs(1, "all_gather") + replica_bytes * per_byte("all_reduce"),
     )

@@ -20,6 +20,8 @@ from planner.problem.arrays import Floats
 from planner.problem.traits import Traits
 
 MS_PER_NS = 1e-6
+# The terms of `of_exchanges` that are paid for ids and their lengths. The rest are for outputs.
+OF_IDS = ("sent_bag", "sent_id", "column_id", "row_id")
 _PAGE_BYTES = 4096
 # Shards well below these sizes stay within a processor's caches: of addresses, and of data.
 _ADDRESS_CACHE_BYTES, _DATA_CACHE_BYTES = 2**23, 2**22

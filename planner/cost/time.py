@@ -33,6 +33,8 @@ class Times:
     prefetch: Floats
     # With the shard's replicas, spread over the steps between two syncs.
     sync: Floats
+    # The part of `comms` that sorts and sends ids.
+    ids: Floats
 
     @property
     def lookup(self) -> Floats:
@@ -46,6 +48,12 @@ class Times:
     def total(self) -> Floats:
         return self.lookup + self.comms
 
+    @property
+    def by_activity(self) -> Floats:
+        """`total`, with a row for each of the `ACTIVITIES` of phases.py."""
+        outputs = np.maximum(self.forward_comms + self.backward_comms - self.ids, 0)
+        return np.array([self.lookup, self.ids, outputs, self.sync])
+
 
 def shard_times(shards: ShardBatch, hosts: Ints) -> Times:
     """`hosts` holds each shard's host, or one host for all."""
@@ -56,9 +64,9 @@ def shard_times(shards: ShardBatch, hosts: Ints) -> Times:
     ]
     speeds = HostSpeeds(*np.array(by_host)[hosts].T)
     if shards.inference:
-        lookup, comms = (part * _MS_PER_SECOND for part in inference_seconds(shards, speeds))
+        lookup, ids, outputs = (one * _MS_PER_SECOND for one in inference_seconds(shards, speeds))
         none = np.zeros_like(lookup)
-        return Times(lookup, none, comms, none, none, none)
+        return Times(lookup, none, ids + outputs, none, none, none, ids)
     times = _within_group(shards, speeds)
     if cluster.replication is None:
         return times
@@ -111,6 +119,7 @@ def _formulas(shards: ShardBatch, speeds: HostSpeeds) -> Times:
         backward_comms=backward_comms * _MS_PER_SECOND,
         prefetch=prefetch * _MS_PER_SECOND,
         sync=np.zeros_like(prefetch),
+        ids=np.zeros_like(prefetch),
     )
 
 

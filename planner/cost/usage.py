@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -11,6 +12,7 @@ from constraints.vocabulary import KERNEL
 from planner.cost.batch import ShardBatch, ShardKind, block_heats
 from planner.cost.calibrated import base_ms, contention, fixed_ms
 from planner.cost.memory import Memory, kernel_group, shard_memory
+from planner.cost.phases import Phase, phases_of
 from planner.cost.time import Times, shard_times
 from planner.problem.arrays import Floats, Ints
 from planner.problem.problem import Cluster
@@ -44,9 +46,25 @@ class Usage:
     def by_table(self, values: Floats | Ints) -> Floats:
         return np.bincount(self.tables, values).astype(np.float64)
 
+    @cached_property
+    def phase_ms(self) -> dict[Phase, Floats]:
+        """Each rank's time in each phase. Phases that take no time are left out."""
+        traits, numbers = self.kinds.traits, dict[Phase, int]()
+        if traits[0].objective == "slowest_rank":
+            # Summed in the order that gives saved plans their step to the last digit.
+            return {Phase("all"): self.by_rank(self.times.total)}
+        phases = [phases_of(traits[kind.table], kind.sharding_type) for kind in self.kinds.kinds]
+        of_kind = np.array([[numbers.setdefault(p, len(numbers)) for p in own] for own in phases])
+        cells = of_kind[self.kind_of].T * self.world_size + self.ranks
+        size = len(numbers) * self.world_size
+        ms = np.bincount(cells.ravel(), self.times.by_activity.ravel(), size)
+        rows = ms.astype(np.float64).reshape(-1, self.world_size)
+        return {phase: row for phase, row in zip(numbers, rows, strict=True) if row.any()}
+
     @property
     def step_ms(self) -> float:
-        return float(self.by_rank(self.times.total).max()) + self.fixed_ms
+        """Each phase's slowest rank, plus the fixed costs."""
+        return sum(float(ms.max()) for ms in self.phase_ms.values()) + self.fixed_ms
 
     @property
     def sync_ms(self) -> float:

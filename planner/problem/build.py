@@ -13,7 +13,7 @@ from constraints.matching import KeyedRule, Matcher, merged
 from constraints.rule import apart_labels, ignored_fields
 from constraints.schema import describe, lower_name
 from constraints.use import Use, allowed_by, use_of
-from constraints.vocabulary import PAIRS, Mode, Optimizer
+from constraints.vocabulary import PAIRS, Mode, Objective, Optimizer
 from constraints.warning import Remark
 from hardware_profiles.calibration import Calibration
 from hardware_profiles.catalogue import load_profile, profile_names
@@ -168,6 +168,7 @@ def problem_of(
     variable_batch: Any = None,
     exact_partition: bool = False,
     cost_model: Any = "calibration",
+    objective: Objective = "slowest_rank",
     mode: Mode = "training",
 ) -> Problem:
     entries = inventory.entries
@@ -231,6 +232,7 @@ def problem_of(
             variable_batch=variable_batch,
             exact_partition=exact_partition,
             cost_model=cost_model,
+            objective=objective,
             assumed_pooling_factor=ASSUMED_POOLING_FACTOR if cost_model == "auto" else 1,
             use=resolved_use(use, cluster),
             rules=keyed,

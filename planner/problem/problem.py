@@ -16,6 +16,7 @@ from constraints.vocabulary import (
     WORLD_WIDE_TYPES,
     Kernel,
     Mode,
+    Objective,
     Optimizer,
     Pair,
     Pipeline,
@@ -222,6 +223,8 @@ class Problem(Frozen):
     # "calibration" is the cluster's, if it has one, and torchrec's formulas for all that it lacks.
     # Plans of formats 1 and 2 have that. "auto" has filled the gaps with the device's defaults.
     cost_model: Literal["auto", "torchrec", "calibration"] = "calibration"
+    # How ranks' times make a step. Plans of formats 1 to 3 have the default.
+    objective: Objective = "slowest_rank"
     # The ids a sample that a table is timed for if nobody gave its pooling factor.
     assumed_pooling_factor: float = Field(default=1.0, ge=1, le=1e6)
     # As it was given, so that it can be held back on other hardware. `cluster` has the bytes.

@@ -12,6 +12,7 @@ from constraints.vocabulary import (
     INTEGER_TYPES,
     REPLICA_OPTIMIZERS,
     WEIGHT_BITS,
+    Objective,
     Optimizer,
     Pipeline,
 )
@@ -81,6 +82,7 @@ class Traits:
     collection: Hashable
     # Tables of one collection and sharding type share an FBGEMM kernel if this is equal.
     kernel_settings: Hashable
+    objective: Objective
     inference: bool = False
     # In inference: whether its collection has a floating-point table, and so cannot be split.
     beside_float: bool = False
@@ -212,6 +214,7 @@ def _traits(
         # An EmbeddingCollection's tables all have one width.
         collection=(_collection(entry), table.embedding_dim if table.sequence else None),
         kernel_settings=(table.dtype, table.pooling, tuple(sorted(params.items()))),
+        objective=problem.objective,
         inference=inference,
         beside_float=inference and _collection(entry) in floats,
     )
