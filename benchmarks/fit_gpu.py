@@ -32,10 +32,13 @@ _REFERENCE = 1555e9
 _BANDWIDTHS = {"V100": 900e9, "A100-40GB": 1555e9, "A100 (inferred)": 1555e9, "A100-80GB": 2039e9}
 _FLOAT_BYTES = 4
 # Counted in the source, and not timed. A replica's gradient is zeroed, copied to its bucket and
-# applied, which reads or writes 6 values for each weight, and 2 more for each optimizer state.
+# applied, which reads or writes 6 values for each weight. Any optimizer reads and writes each
+# value of its state once.
 _REPLICA_PASSES, _STATE_PASSES = 6, 2
 # NVIDIA/recsys-examples, plain UVM on an H100: ids, distinct rows, width, and ms under SGD.
 _UVM_TIMING = (2**20, 367_000, 128, 12.8)
+# The same source and ids, as a sequence in device memory: Adam's time over SGD's.
+_ADAM_OVER_SGD = 1.35
 # argonne-lcf/alcf-nccl-tests, on Polaris: hosts, and the smallest all-to-all in microseconds.
 _NETWORK_LATENCIES = {2: 35.0, 8: 126.0}
 # A gain that a further type must show. Most of the error is common to a job's plans, and cancels.
@@ -144,6 +147,18 @@ def show(what: str, ours: Any, formulas: Any, measured: Any) -> None:
     print(f"| {what} | {len(measured):,} | {cells} |")
 
 
+def show_state_check(terms: Terms, calls: pd.DataFrame) -> None:
+    """Prints how the counted time of optimizer state compares with what was published."""
+    ids, distinct, width, _ = _UVM_TIMING
+    sgd = ids * (terms.id + terms.bag + width * (terms.read + terms.write))
+    adam = sgd + 2 * distinct * width * terms.element_state
+    print(f"\nAdam over SGD: {adam / sgd:.2f} estimated, and {_ADAM_OVER_SGD} measured.")
+    own = calls[calls.optimizer == "adagrad"]
+    state_us = own.ids * own.mean_width * terms.element_state / 1000
+    share = (state_us * _REFERENCE / own.gpu.map(_BANDWIDTHS) / own.total_us).max()
+    print(f"State for each element is at most {share:.1%} of any lookup that was fitted.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -152,7 +167,7 @@ def main() -> None:
     calls = pd.read_csv(folder / "trace_lookups.csv")
     # Each configuration counts once, however many steps were traced.
     calls = (
-        calls.groupby(["trace", "gpu", "weighted", "features"])
+        calls.groupby(["trace", "gpu", "optimizer", "weighted", "features"])
         .median(numeric_only=True)
         .reset_index()
     )
@@ -178,6 +193,8 @@ def main() -> None:
     terms = Terms(
         exchanged_type=kernel,
         replicated_type=kernel,
+        # There is no `row_state`: the traces ran row-wise Adagrad, so the fitted terms hold it.
+        element_state=_STATE_PASSES * per_pass,
         replica=_REPLICA_PASSES * per_pass,
         replica_element_state=_STATE_PASSES * per_pass,
         **ns,
@@ -186,6 +203,7 @@ def main() -> None:
     on_device_ms = ids * (terms.id + terms.read * width) * _REFERENCE / h100.memory_bandwidth / 1e6
     # A row is read in the forward pass, and read and written in the backward pass.
     at_peak_ms = 3 * distinct * width * _FLOAT_BYTES / h100.host_link_bandwidth * 1000
+    show_state_check(terms, calls)
     latency = fit(
         {"first": 1, "host": np.array(list(_NETWORK_LATENCIES))}, list(_NETWORK_LATENCIES.values())
     )

@@ -4,7 +4,7 @@ device_memory: 180GiB
 host_memory: 1TiB
 devices_per_host: 8
 memory_bandwidth: 7700GB/s
-host_link_bandwidth: 128GB/s
+host_link_bandwidth: 64GB/s
 intra_host_bandwidth: 900GB/s
 inter_host_bandwidth: 50GB/s
 sources:
@@ -16,4 +16,4 @@ assumptions:
   - "Host memory is 128 GiB a device, torchrec's default."
   - "The SXM part."
   - "The network is that of AWS p6."
-  - "The link to host memory has one source only."
+  - "The link to host memory is PCIe 5 x16. One source says 128 GB/s, which is read as both directions together."
