@@ -35,6 +35,7 @@ def plan(
     pipeline: str | None = None,
     variable_batch: bool | None = None,
     cost_model: str | None = None,
+    objective: str | None = None,
     mode: str | None = None,
     replicas: int | str | None = None,
     sync_every: int | None = None,
@@ -74,6 +75,10 @@ def plan(
             `batch_sizes`, and by statistics that saw such batches.
         cost_model: `"auto"`, the default, is the best that the hardware has. `"torchrec"` prices
             time by torchrec's formulas alone, and takes a missing pooling factor for 1.
+        objective: How ranks' times make a step. `"critical_path"` adds up the slowest rank of
+            each phase, since ranks wait for each other at every collective. `"slowest_rank"`
+            takes the largest total of any rank. Defaults to the first, and to the second under
+            `cost_model="torchrec"`.
         mode: `"inference"` plans a forward pass of quantised tables, on one host's devices, for
             `batch_size` samples in all. Implied by a quantised model.
         replicas: For 2D parallelism, how many sharding groups each hold all the tables, or
@@ -113,6 +118,7 @@ def plan(
         pipeline=pipeline,
         variable_batch=variable_batch,
         cost_model=cost_model,
+        objective=objective,
         mode=mode,
         replicas=replicas,
         sync_every=sync_every,

@@ -9,7 +9,16 @@ from typing import Any, NamedTuple
 from constraints.errors import InputError, suggestion
 from constraints.matching import merged
 from constraints.schema import lower_name
-from constraints.vocabulary import COST_MODELS, MODES, OPTIMIZERS, Device, Mode, Optimizer
+from constraints.vocabulary import (
+    COST_MODELS,
+    MODES,
+    OBJECTIVES,
+    OPTIMIZERS,
+    Device,
+    Mode,
+    Objective,
+    Optimizer,
+)
 from planner.inputs.hardware import as_profiles, read_hardware
 from planner.inputs.logged import logged_arguments
 from planner.io import plan_json
@@ -58,6 +67,7 @@ class Arguments:
     pipeline: str | None = None
     variable_batch: bool | None = None
     cost_model: str | None = None
+    objective: str | None = None
     mode: str | None = None
     replicas: int | str | None = None
     sync_every: int | None = None
@@ -137,6 +147,16 @@ class Arguments:
             )
         return str(name)
 
+    def objective_name(self) -> Objective:
+        """The objective that was given, or else the cost model's default."""
+        if self.objective is None:
+            return "slowest_rank" if self.cost_model_name() == "torchrec" else "critical_path"
+        name = lower_name(self.objective)
+        for known in OBJECTIVES:
+            if name == known:
+                return known
+        raise InputError(f"objective {name!r:.60} is unknown. {suggestion(str(name), OBJECTIVES)}")
+
     def problem_on(self, cluster: Cluster, inventory: Inventory) -> Problem:
         """The one way to a `Problem`, short of its reserve. It adds to the inventory's warnings."""
         problem = problem_of(
@@ -150,6 +170,7 @@ class Arguments:
             variable_batch=self.variable_batch,
             exact_partition=bool(self.exact_partition),
             cost_model=self.cost_model_name(),
+            objective=self.objective_name(),
             mode=self.mode_of(inventory, cluster),
         )
         if self.statistics is None:

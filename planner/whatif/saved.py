@@ -6,7 +6,7 @@ from typing import Any
 from constraints.errors import InputError
 from constraints.rule import NO_RULE
 from constraints.use import use_of
-from constraints.vocabulary import runs_on
+from constraints.vocabulary import Objective, runs_on
 from hardware_profiles.catalogue import load_profile, profile_names
 from hardware_profiles.units import format_size
 from planner.inputs.arguments import Arguments, Prepared, optimizer_of
@@ -123,6 +123,12 @@ class SavedJob(Arguments):
 
     def cost_model_name(self) -> str:
         return self.saved.cost_model if self.cost_model is None else super().cost_model_name()
+
+    def objective_name(self) -> Objective:
+        """The plan's own objective, unless another is given, or another cost model brings one."""
+        if self.objective is None and self.cost_model_name() == self.saved.cost_model:
+            return self.saved.objective
+        return super().objective_name()
 
     def reserve_for(self, problem: Problem, warnings: list[str]) -> Reserve:
         if self.reserve is not None:
