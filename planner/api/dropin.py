@@ -35,7 +35,7 @@ from planner.runtime.topology import default_topology, read_topology
 _IGNORED = {
     "proposer": "CP-SAT chooses among the candidates",
     "partitioner": "CP-SAT places the shards",
-    "performance_model": "the slowest rank's estimated time is the objective",
+    "performance_model": "objective= says how ranks' estimated times make a step",
     "stats": "print(planner.result) reports the plan",
 }
 # These decide what plan the job gets, so it would get another one without them.
@@ -79,6 +79,7 @@ class CpSatPlanner(base.ShardingPlanner):
         pipeline: str | None = None,
         variable_batch: bool | None = None,
         cost_model: str | None = None,
+        objective: str | None = None,
         mode: str | None = None,
         replicas: int | str | None = None,
         sync_every: int | None = None,
@@ -131,6 +132,7 @@ class CpSatPlanner(base.ShardingPlanner):
             pipeline=pipeline,
             variable_batch=variable_batch,
             cost_model=cost_model,
+            objective=objective,
             mode=mode,
             exact_partition=True,
         )

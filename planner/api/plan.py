@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from constraints.errors import InputError, bulleted
-from constraints.vocabulary import Mode
+from constraints.vocabulary import Mode, Objective
 from planner.cost.usage import Usage, usage_of
 from planner.inputs.hardware import read_hardware
 from planner.io import atomic, plan_json
@@ -50,7 +50,7 @@ class Plan:
 
     @property
     def step_ms(self) -> float:
-        """The slowest rank's estimated lookup and communication time in one training step."""
+        """The estimated lookup and communication time of one step: the sum of its `phases`."""
         return self._proof.step_ms
 
     @property
@@ -75,6 +75,11 @@ class Plan:
     @property
     def mode(self) -> Mode:
         return self._result.problem.mode
+
+    @property
+    def objective(self) -> Objective:
+        """How ranks' times make `step_ms`."""
+        return self._result.problem.objective
 
     @property
     def replicas(self) -> int:
@@ -236,6 +241,7 @@ class Plan:
         pipeline: str | None = None,
         variable_batch: bool | None = None,
         cost_model: str | None = None,
+        objective: str | None = None,
         replicas: int | None = None,
         sync_every: int | None = None,
         replica_layout: str | None = None,
@@ -259,6 +265,7 @@ class Plan:
             pipeline=pipeline,
             variable_batch=variable_batch,
             cost_model=cost_model,
+            objective=objective,
             replicas=replicas,
             sync_every=sync_every,
             replica_layout=replica_layout,

@@ -15,13 +15,14 @@ from planner.report.proof import ROUNDING, proof_of
 from planner.report.summary import audit_in_words, faults_part, title_of, trade_in_words
 from planner.report.text import as_text
 from planner.report.view import Bullets, Listing, View
-from planner.report.wording import counted, format_ms
+from planner.report.wording import counted, format_ms, objective_in_words
 from planner.verify.imported import imported_faults
 
 _Plan = TypeVar("_Plan")
 _FAILURE_LENGTH = 600
 _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "step_ms": ("estimated step", lambda ms: f"{format_ms(ms)} ms"),
+    "waiting_ms": ("of that, the mean rank waits", lambda ms: f"{format_ms(ms)} ms"),
     "fullest_share": ("estimated fullest memory, of usable", lambda share: f"{share:.1%}"),
     "device_bytes": ("estimated memory of all devices", format_size),
     "host_bytes": ("estimated memory of all hosts", format_size),
@@ -44,7 +45,7 @@ class Contest(NamedTuple):
 
 
 class Comparison(Generic[_Plan]):
-    """Two plans for one job, both priced by shardplan's cost model.
+    """Two plans for one job, both priced by shardplan's cost model and the job's objective.
 
     ours, theirs: The plans. `theirs` is None where torchrec found none, and `failure` says why.
     our_seconds, their_seconds: How long each planner took, measured in this call.
@@ -72,6 +73,7 @@ class Comparison(Generic[_Plan]):
         """All of it, ready for JSON."""
         diff = self.diff
         return {
+            "objective": self._ours.result.problem.objective,
             "ours": _figures(self._ours, self.our_seconds),
             "theirs": _figures(self._theirs, self.their_seconds),
             "failure": self.failure,
@@ -130,11 +132,13 @@ class Comparison(Generic[_Plan]):
                 ". torchrec makes a choice that shardplan does not offer here, and that the bound "
                 "leaves out: .ours.explain(table) says why"
             )
+        objective = objective_in_words(self._ours.result.problem.objective)
         moves = f"{counted(len(diff.tables), 'table')}, {format_size(diff.moved_bytes)} of weights"
         return [
             *facts,
             ("torchrec's", audit_in_words(self._faults)),
             ("Estimated step", f"{speed} with shardplan{caveat}"),
+            ("Steps", f"both are estimated on {objective}"),
             ("Switching changes", moves if self._from_log else f"{moves}: see .diff"),
         ]
 
@@ -148,6 +152,7 @@ def _figures(plan: Priced | None, seconds: float | None) -> dict[str, Any]:
     replicated = sum(one.sharding_type == "data_parallel" for one in result.placements)
     return {
         "step_ms": usage.step_ms,
+        "waiting_ms": float(usage.waiting_ms.mean()),
         "fullest_share": max(float(one.fullness.max()) for one in pools_in_use(result, usage)),
         "device_bytes": int(usage.memory.device.sum()),
         "host_bytes": int(usage.memory.host.sum()),

@@ -20,6 +20,7 @@ def audit(
     ] = None,
     pipeline: flags.Pipeline = None,
     cost_model: flags.CostModel = None,
+    objective: flags.Objective = None,
     use: flags.Use = None,
     rule: flags.Rules = None,
     statistics: flags.Statistics = None,
@@ -60,6 +61,7 @@ def audit(
         reserve=reserve,
         pipeline=pipeline,
         cost_model=cost_model,
+        objective=objective,
         statistics=statistics,
     )
     # Whether a plan overflows depends on each of these.

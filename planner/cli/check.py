@@ -27,6 +27,7 @@ def check(
     pipeline: flags.Pipeline = None,
     variable_batch: flags.VariableBatch = None,
     cost_model: flags.CostModel = None,
+    objective: flags.Objective = None,
     statistics: flags.Statistics = None,
     slowdown: Annotated[
         str | None, flags.option("SHARE", "Fail if the estimated step has grown by more, as 20%.")
@@ -64,6 +65,7 @@ def check(
         pipeline=pipeline,
         variable_batch=variable_batch,
         cost_model=cost_model,
+        objective=objective,
         statistics=statistics,
     )
     verdict = verdict_of(result, {**job.arguments, "warnings": job.warnings}, slowdown)

@@ -57,6 +57,14 @@ Pipeline = Annotated[
 CostModel = Annotated[
     str | None, option("NAME", "auto, or torchrec for its formulas alone. Default: auto.")
 ]
+Objective = Annotated[
+    str | None,
+    option(
+        "NAME",
+        "How ranks' times make a step: critical_path or slowest_rank. "
+        "Default: the first, except with --cost-model torchrec.",
+    ),
+]
 Mode = Annotated[str | None, option("NAME", "training (the default) or inference.")]
 Replicas = Annotated[
     str | None, option("N|auto", "2D parallelism: groups that each hold all tables. Default: 1.")

@@ -67,6 +67,17 @@ class Usage:
         return sum(float(ms.max()) for ms in self.phase_ms.values()) + self.fixed_ms
 
     @property
+    def working_ms(self) -> Floats:
+        """Each rank's own time in a step: that of its shards, and the fixed costs."""
+        return self.by_rank(self.times.total) + self.fixed_ms
+
+    @property
+    def waiting_ms(self) -> Floats:
+        """How long each rank waits for slower ones in a step."""
+        waits = (ms.max() - ms for ms in self.phase_ms.values())
+        return sum(waits, np.zeros(self.world_size))
+
+    @property
     def sync_ms(self) -> float:
         """The longest of any rank, for each step."""
         return float(self.by_rank(self.times.sync).max())

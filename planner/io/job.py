@@ -18,7 +18,15 @@ from constraints.matching import as_rule
 from constraints.rule import Role, Rule, fields_with
 from constraints.schema import ByName, Count, Frozen
 from constraints.use import read_use
-from constraints.vocabulary import OPTIMIZERS, CostModel, Mode, Optimizer, Pipeline, ReplicaLayout
+from constraints.vocabulary import (
+    OPTIMIZERS,
+    CostModel,
+    Mode,
+    Objective,
+    Optimizer,
+    Pipeline,
+    ReplicaLayout,
+)
 from hardware_profiles.catalogue import AUTO, find_profile, path_from, profile_of
 from hardware_profiles.profile import Profile
 from hardware_profiles.units import parse_size
@@ -77,6 +85,9 @@ class Settings(Frozen):
     )
     cost_model: Annotated[CostModel, ByName] | None = Field(
         default=None, description="torchrec prices time by its formulas alone."
+    )
+    objective: Annotated[Objective, ByName] | None = Field(
+        default=None, description="How ranks' times make a step: phase by phase, or in total."
     )
     mode: Annotated[Mode, ByName] | None = Field(
         default=None, description="inference plans a forward pass of quantised tables."

@@ -22,7 +22,7 @@ from planner.problem.table import states_pooling_factors
 from planner.verify import find_faults
 from planner.verify.imported import imported_faults
 
-FORMAT_VERSION: Final = 3
+FORMAT_VERSION: Final = 4
 _EDITED = "The file was edited after it was saved, so its lower bound no longer counts."
 
 
@@ -31,7 +31,7 @@ class PlanFile(Frozen):
 
     format: Literal["shardplan"]
     # Each version only added fields, with defaults.
-    format_version: Literal[1, 2, 3]
+    format_version: Literal[1, 2, 3, 4]
     step_ms: float = Field(ge=0, description="Estimated. It is computed again on loading.")
     lower_bound_ms: float = Field(ge=0)
     warnings: tuple[str, ...]

@@ -255,6 +255,9 @@ class Problem(Frozen):
     def named_types(self) -> frozenset[ShardingType]:
         return self.use.named_types() if self.use else frozenset()
 
+    def with_objective(self, objective: Objective) -> "Problem":
+        return self.model_copy(update={"objective": objective})
+
     def rule_sources(self) -> list[dict[str, KeyedRule]]:
         return matcher_of(self.entries).sources(self.rules)
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from constraints.vocabulary import Objective
 from planner.cost.usage import Usage, usage_of
 from planner.io import atomic
 from planner.problem.result import Result
@@ -16,6 +17,7 @@ from planner.report.frames import Frame, records_of, tables_frame
 from planner.report.summary import audit_in_words
 from planner.report.text import as_text
 from planner.report.view import View
+from planner.report.wording import format_ms, objective_in_words
 from planner.verify import Fault
 from planner.verify.imported import imported_faults
 
@@ -41,15 +43,34 @@ class Priced(NamedTuple):
         problem = result.problem
         return cls(result, usage_of(result.placements, traits_of(problem), problem.cluster))
 
+    def under(self, objective: Objective) -> "Priced":
+        """The same placements, with their step added up by this objective."""
+        problem = self.result.problem
+        if objective == problem.objective:
+            return self
+        update = {"problem": problem.with_objective(objective), "lower_bound_ms": 0.0}
+        return Priced.of(self.result.model_copy(update=update))
+
 
 class Diff:
-    """From `old.diff(new)`. Times and memory are estimates, and changes are new less old."""
+    """From `old.diff(new)`. Times and memory are estimates, and changes are new less old.
+
+    Plans that were made for different objectives are both priced by the critical path.
+    """
 
     def __init__(self, old: Priced, new: Priced) -> None:
+        self._as_made = {"old": old, "new": new}
+        if old.result.problem.objective != new.result.problem.objective:
+            old, new = old.under("critical_path"), new.under("critical_path")
         self._old, self._new = old, new
         self._before, self._after = _figures(old.usage), _figures(new.usage)
         changes = changes_of(old.result, new.result)
         self._changes = sorted(changes, key=lambda change: -change.moved_bytes)
+
+    @property
+    def objective(self) -> Objective:
+        """The sum by which both steps are estimated."""
+        return self._new.result.problem.objective
 
     @property
     def moved_bytes(self) -> int:
@@ -89,6 +110,7 @@ class Diff:
         """All of it, ready for JSON."""
         return {
             "moved_bytes": self.moved_bytes,
+            "objective": self.objective,
             "step_change_ms": self.step_change_ms,
             "device_change_bytes": self.device_change_bytes,
             "host_change_bytes": self.host_change_bytes,
@@ -114,7 +136,17 @@ class Diff:
         results = self._old.result, self._new.result
         view = diff_view(*results, self._changes, self._before, self._after)
         faulty = [(f"The {side} plan", audit_in_words(f)) for side, f in self._faults() if f]
-        return view._replace(facts=[*faulty, *view.facts])
+        return view._replace(facts=[*faulty, *view.facts, ("Steps", self._sum_in_words())])
+
+    def _sum_in_words(self) -> str:
+        text = f"both are estimated on {objective_in_words(self.objective)}"
+        for side, (result, usage) in self._as_made.items():
+            if (own := result.problem.objective) != self.objective:
+                text += (
+                    f". The {side} plan was made for {objective_in_words(own)}, "
+                    f"by which it states {format_ms(usage.step_ms)} ms."
+                )
+        return text
 
     def _faults(self) -> list[tuple[str, list[Fault]]]:
         return [("old", imported_faults(*self._old)), ("new", imported_faults(*self._new))]
@@ -124,6 +156,7 @@ def _figures(usage: Usage) -> dict[str, float]:
     return {
         "world_size": usage.world_size,
         "step_ms": usage.step_ms,
+        "waiting_ms": float(usage.waiting_ms.mean()),
         "fullest_device_bytes": int(usage.by_rank(usage.memory.device).max()),
         "device_bytes": int(usage.memory.device.sum()),
         "host_bytes": int(usage.memory.host.sum()),

@@ -13,6 +13,7 @@ _MOST_TABLES = 30
 _RANKS_WIDTH = 9
 _LABELS = {
     "step_ms": "step",
+    "waiting_ms": "mean rank's wait",
     "fullest_device_bytes": "fullest device",
     "device_bytes": "all devices",
     "host_bytes": "all hosts",

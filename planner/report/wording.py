@@ -8,7 +8,7 @@ from itertools import accumulate, groupby, takewhile
 from wcwidth import wcswidth
 
 from constraints.use import spelt_out
-from constraints.vocabulary import KERNEL, PAIRS, Pair
+from constraints.vocabulary import KERNEL, PAIRS, Objective, Pair
 from planner.problem.result import Placement
 
 _MOST_LISTED = 8
@@ -89,6 +89,10 @@ def format_ms(ms: float, largest: float = 0.0) -> str:
     size = largest or abs(ms)
     decimals = 3 - math.floor(math.log10(size)) if size else 0
     return f"{ms:,.{min(6, max(0, decimals))}f}"
+
+
+def objective_in_words(objective: Objective) -> str:
+    return "the critical path" if objective == "critical_path" else "the slowest rank"
 
 
 def choice_of(placement: Placement) -> str:

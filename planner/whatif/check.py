@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from constraints.errors import InputError
 from constraints.matching import qualified
+from constraints.vocabulary import Objective
 from planner.cost.moved_bytes import matches_among
 from planner.cost.usage import usage_of
 from planner.inputs.arguments import Arguments, inventory_of
@@ -21,7 +22,7 @@ from planner.problem.table import Table
 from planner.problem.traits import traits_of
 from planner.report.proof import ROUNDING
 from planner.report.view import Bullets, View
-from planner.report.wording import counted, first_few, format_ms
+from planner.report.wording import counted, first_few, format_ms, objective_in_words
 from planner.verify import fault_messages
 from planner.verify.imported import imported_faults
 from planner.whatif.job import hardware_name, whole_number, with_profiles
@@ -42,6 +43,8 @@ class Verdict(NamedTuple):
     changed: list[dict[str, Any]]
     # Every reason why the plan does not hold.
     faults: list[str]
+    # Both steps are added up by it, so that a change of objective is not taken for growth.
+    objective: Objective
     planned_step_ms: float
     step_ms: float | None
     warnings: list[str]
@@ -53,7 +56,8 @@ class Verdict(NamedTuple):
         facts = []
         if self.step_ms is not None:
             now, then = format_ms(self.step_ms), format_ms(self.planned_step_ms)
-            facts = [("Estimated step", f"{now} ms, and {then} ms as planned")]
+            objective = objective_in_words(self.objective)
+            facts = [("Estimated step", f"{now} ms, and {then} ms as planned, on {objective}")]
         harmless = [_in_words(one) for one in self.changed if one["field"] in _STATISTICS]
         return View(
             f"The plan {'does not hold' if self.faults else 'holds'} on {self.hardware!r}.",
@@ -122,7 +126,9 @@ def verdict_of(result: Result, settings: Mapping[str, Any], slowdown: Any = None
         if not faults:
             step_ms = usage_of(result.placements, traits_of(problem), problem.cluster).step_ms
     faults = list(dict.fromkeys(faults))
-    planned_ms = usage_of(result.placements, traits_of(saved), saved.cluster).step_ms
+    objective = job.objective_name()
+    as_planned = traits_of(saved.with_objective(objective))
+    planned_ms = usage_of(result.placements, as_planned, saved.cluster).step_ms
     if step_ms is not None and step_ms > planned_ms * (1 + allowed) * (1 + ROUNDING):
         faults.append(
             f"Its estimated step has grown by {step_ms / planned_ms - 1:.0%}, and the slowdown "
@@ -131,7 +137,15 @@ def verdict_of(result: Result, settings: Mapping[str, Any], slowdown: Any = None
     elif slowdown is None and step_ms is not None and step_ms > planned_ms * _NOTABLE_GROWTH:
         warnings.append("The step has grown. To fail on that, give --slowdown, such as 20%.")
     return Verdict(
-        hardware_name(job), labels, removed, changed, faults, planned_ms, step_ms, warnings
+        hardware_name(job),
+        labels,
+        removed,
+        changed,
+        faults,
+        objective,
+        planned_ms,
+        step_ms,
+        warnings,
     )
 
 

@@ -14,7 +14,7 @@ from planner.report.html import as_html
 from planner.report.memory_use import pools_in_use, pools_of
 from planner.report.text import as_text
 from planner.report.view import Bullets, Listing, View
-from planner.report.wording import counted, first_few, format_ms
+from planner.report.wording import counted, first_few, format_ms, objective_in_words
 from planner.whatif.points import Point
 
 AXES = ("hardware", "world_size", "batch_size", "policy")
@@ -28,6 +28,7 @@ _COLUMNS = {
     "step_ms": "float64",
     "lower_bound_ms": "float64",
     "gap": "float64",
+    "waiting_ms": "float64",
     "samples_per_s": "float64",
     "peak_device_bytes": "Int64",
     "peak_host_bytes": "Int64",
@@ -51,6 +52,8 @@ class Sweep:
             given | {"status": point.status, "reason": point.reason} | _figures(point.plan)
             for given, point in zip(settings, points, strict=True)
         ]
+        # All points share it. None if no point has a plan.
+        self._objective = next((p.objective for p in self.plans if p), None)
 
     @property
     def points(self) -> pd.DataFrame:
@@ -77,7 +80,8 @@ class Sweep:
 
     def to_dict(self) -> dict[str, Any]:
         """All of it but the plans, ready for JSON."""
-        return {"over": list(self._axes), "points": records_of(self.points)}
+        points = records_of(self.points)
+        return {"over": list(self._axes), "objective": self._objective, "points": points}
 
     def __repr__(self) -> str:
         return as_text(self._view())
@@ -98,9 +102,12 @@ class Sweep:
         others = [name for name in AXES if name not in self._axes]
         fixed = {name: {str(row[name]) for row in self._rows} for name in others}
         shared = [f"{name} {min(values)}" for name, values in fixed.items() if len(values) == 1]
+        facts = [("All with", ", ".join(shared))] if shared else []
+        if objective := self._objective:
+            facts.append(("Steps", f"estimated on {objective_in_words(objective)}"))
         return View(
             f"A sweep of {counted(len(self._rows), 'point')}",
-            [("All with", ", ".join(shared))] if shared else [],
+            facts,
             [
                 Listing("Estimates", [*self._axes, *_HEADER], aligns, cells, spare=_SPARE),
                 Bullets("Without a plan", first_few(reasons, 10)),
@@ -124,6 +131,7 @@ def _figures(made: Plan | None) -> dict[str, Any]:
         "step_ms": made.step_ms,
         "lower_bound_ms": made.lower_bound_ms,
         "gap": made.gap,
+        "waiting_ms": float(usage.waiting_ms.mean()),
         "samples_per_s": 1000 * samples / made.step_ms if made.step_ms else None,
         "peak_device_bytes": int(pools_of(result, usage, "device").used.max()),
         "peak_host_bytes": int(pools_of(result, usage, "host").used.max()),

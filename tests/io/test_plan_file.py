@@ -39,7 +39,7 @@ def test_a_version_1_file_opens_whole():
     assert loaded.step_ms == pytest.approx(json.loads(TEXT)["step_ms"])
     assert (loaded.status, loaded.fingerprint) == ("optimal", "fe516a3c3e7f898fdf27aedef5da55cb")
     assert len(set(loaded.tables.sharding_type)) == 7
-    upgraded = {"format_version": 3, "checksum": ANY}
+    upgraded = {"format_version": 4, "checksum": ANY}
     assert json.loads(loaded.to_json()) == {**json.loads(TEXT), **upgraded}
 
 
@@ -50,7 +50,7 @@ def test_a_version_2_file_opens_whole():
     assert loaded.step_ms == pytest.approx(stored["step_ms"])
     assert (loaded.policy, loaded.tables.load_factor[0]) == ("simple", 1.0)
     assert {"user*", "query"} <= set(loaded.rules.set_by)
-    recomputed = {"format_version": 3, "step_ms": ANY, "checksum": ANY}
+    recomputed = {"format_version": 4, "step_ms": ANY, "checksum": ANY}
     assert json.loads(loaded.to_json()) == {**stored, **recomputed}
 
 
@@ -58,8 +58,42 @@ def test_a_version_3_file_opens_whole():
     path = SAMPLE.with_name("plan-v3.json")
     loaded, stored = Plan.from_json(path), json.loads(path.read_text())
     assert (loaded.faults, loaded.fingerprint) == ([], "3f3fc88a206ede797343b485adfea1af")
+    recomputed = {"format_version": 4, "step_ms": ANY, "checksum": ANY}
+    assert json.loads(loaded.to_json()) == {**stored, **recomputed}
+    jsonschema.validate(stored, json_schema())
+
+
+def test_a_version_4_file_opens_whole():
+    path = SAMPLE.with_name("plan-v4.json")
+    loaded, stored = Plan.from_json(path), json.loads(path.read_text())
+    assert (loaded.objective, loaded.fingerprint) == (
+        "critical_path",
+        "890a4e6835154047874e72e81ac30ff1",
+    )
+    assert loaded.step_ms == pytest.approx(stored["step_ms"], rel=1e-12)
     assert json.loads(loaded.to_json()) == {**stored, "step_ms": ANY, "checksum": ANY}
     jsonschema.validate(stored, json_schema())
+
+
+@pytest.mark.parametrize(
+    ("name", "fingerprint"),
+    [
+        ("v1", "fe516a3c3e7f898fdf27aedef5da55cb"),
+        ("v2", "18962d1719fcf93c5762d70ce5186f3c"),
+        ("v2-tight", "8bb47846127de1dde5915a2de445f583"),
+        ("v2-unsafe", "a5aed128ed6b0c4ff21f3bc747697a25"),
+        ("v3", "3f3fc88a206ede797343b485adfea1af"),
+        ("v3-inference", "59c3ffabfcc01fc250e00a59c9923e6b"),
+        ("v3-replicas", "da7d4d8653917f5efc93ce7a0d928e4f"),
+    ],
+)
+def test_an_earlier_plan_keeps_its_step_on_the_slowest_rank(name, fingerprint):
+    path = SAMPLE.with_name(f"plan-{name}.json")
+    stored, opened = json.loads(path.read_text()), Plan.from_json(path)
+    for loaded in (opened, Plan.from_json(opened.to_json())):
+        assert (loaded.objective, loaded.fingerprint) == ("slowest_rank", fingerprint)
+        assert loaded.step_ms == pytest.approx(stored["step_ms"], rel=1e-12)
+        assert json.loads(loaded.to_json())["placements"] == stored["placements"]
 
 
 @pytest.mark.parametrize(

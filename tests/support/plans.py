@@ -27,6 +27,10 @@ def changed(plan, **fields):
     return Plan(plan._result.model_copy(update=fields))
 
 
+def under(plan, objective):
+    return changed(plan, problem=plan._result.problem.with_objective(objective))
+
+
 def with_margin(plan):
     problem = plan._result.problem
     cluster = problem.cluster.model_copy(update={"torchrec_margin": True})
@@ -54,6 +58,14 @@ _OFFLOADED = by_hand(
     local=2,
     optimizer="adam",
     rules={"cached": {"cache_params": _CACHE}, "forced": Rule(enforce_hbm=True)},
+)
+# Rank 0 is the slowest at lookups, and rank 1 at sending outputs.
+CROSSED = by_hand(
+    [
+        (Table("deep", 10**6, 32, pooling_factors=400), "table_wise", [0]),
+        (Table("broad", 10**6, 512, pooling_factors=[1] * 4), "table_wise", [1]),
+        (Table("even", 10**6, 16, pooling_factors=2), "row_wise", range(4)),
+    ]
 )
 PLANS = {
     "saved": Plan.from_json(Path(__file__).parents[1] / "samples" / "plan-v1.json"),
