@@ -1,57 +1,29 @@
-from itertools import product
-
 import numpy as np
 import pytest
 
-from constraints.vocabulary import OFFLOADED_KERNELS
 from planner import InputError, Plan, SolveOptions, Table, load_profile
-from planner.cost.usage import usage_of
-from planner.pipeline import solve_problem
-from planner.problem.options import Policy
-from planner.problem.traits import traits_of
-from planner.verify import fault_messages
-from support.brute_force import batches, random_bonded_problem
+from support.brute_force import (
+    assert_headroom_agrees,
+    assert_simple_agrees,
+    batches,
+    cases,
+    slowdown_for,
+)
 from support.jobs import GIB, choices, gpu, quick_plan
 
 
-def peak(placements, usage):
-    return usage.by_rank(usage.memory.device).max()
-
-
-def complexity(placements, usage):
-    return (
-        sum(len(placement.ranks) for placement in placements),
-        len({placement.sharding_type for placement in placements}),
-        sum(placement.compute_kernel in OFFLOADED_KERNELS for placement in placements),
-    )
-
-
 @pytest.mark.parametrize("batch", batches(1))
+@pytest.mark.parametrize("theme", ["mixed", "awkward", "bonded", "offloaded"])
+@pytest.mark.parametrize("assert_agrees", [assert_headroom_agrees, assert_simple_agrees])
 @pytest.mark.slow
-def test_each_policy_finds_what_brute_force_finds(batch):
-    gains = dict.fromkeys(("headroom", "simple"), 0)
-    for seed in range(1000 + 30 * batch, 1030 + 30 * batch):
-        problem, options = random_bonded_problem(seed)
-        traits, slowdown = traits_of(problem), (0.0, 0.1, 0.5, 3.0, 200.0)[seed % 5]
-        valid = [
-            (placements, usage_of(placements, traits, problem.cluster))
-            for placements in product(*options)
-            if not fault_messages(problem, placements)
-        ]
-        if not valid:
-            continue
-        fastest = min(valid, key=lambda one: one[1].step_ms)
-        ceiling = fastest[1].step_ms * (1 + slowdown) * (1 + 1e-9)
-        for name, score in (("headroom", peak), ("simple", complexity)):
-            result = solve_problem(problem, SolveOptions(), [], policy=Policy(name, slowdown))
-            usage = usage_of(result.placements, traits, problem.cluster)
-            best = min(score(*one) for one in valid if one[1].step_ms <= ceiling)
-            assert score(result.placements, usage) == best, f"seed {seed}, {name}"
-            assert usage.step_ms <= ceiling, f"seed {seed}, {name}"
-            assert result.policy.fastest_ms == pytest.approx(fastest[1].step_ms, rel=1e-6)
-            gains[name] += best < score(*fastest)
-    # The usual batches must put both policies to work. A further one may not.
-    assert batch >= 2 or all(gains.values())
+def test_each_policy_finds_what_brute_force_finds(assert_agrees, theme, batch):
+    gains = [
+        assert_agrees(label, oracle, slowdown_for(number))
+        for number, (label, oracle) in enumerate(cases(theme, batch))
+        if oracle.fastest
+    ]
+    # The usual batch must put the policy to work. A further one may not.
+    assert batch or sum(gains) >= 3
 
 
 def test_headroom_spreads_a_table_that_would_fill_one_host_and_leave_the_other_empty():

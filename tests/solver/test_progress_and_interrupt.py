@@ -15,7 +15,7 @@ TABLES = [Table(f"t{i}", 10**6 + i, 64, pooling_factors=1 + i) for i in range(9)
 ENDLESS_SEARCH = """
 import threading
 from benchmarks.jobs import generated_job, our_plan
-from planner import SolveOptions
+from planner import SolveOptions, Table, plan
 from ortools.sat.python import cp_model
 
 solve = cp_model.CpSolver.solve
@@ -33,7 +33,8 @@ for _ in range(2):
     except KeyboardInterrupt:
         print("interrupted", flush=True)
 cp_model.CpSolver.solve = solve
-print(our_plan(generated_job(1)).gap < 0.05)
+tiny = [Table(f"t{i}", 10**6, 64, pooling_factors=1 + i) for i in range(3)]
+print(plan(tiny, "h100", world_size=2, cost_model="torchrec", options=SolveOptions(gap=0)).status)
 """
 
 
@@ -67,6 +68,6 @@ def test_ctrl_c_stops_cp_sat_every_time_and_the_process_lives_on():
                 assert child.stdout.readline() == "solving\n"
                 child.send_signal(signal.SIGINT)
                 assert child.stdout.readline() == "interrupted\n"
-            assert child.stdout.read() == "True\n"
+            assert child.stdout.read() == "optimal\n"
         finally:
             child.kill()

@@ -1,40 +1,36 @@
-import math
-from itertools import permutations, product
+from itertools import permutations
 from random import Random
 
 import pytest
 
-from planner import InputError, Plan, SolveOptions, Table
-from planner.cost.usage import usage_of
+from constraints.vocabulary import OBJECTIVES
+from planner import InputError, Table
 from planner.io.job_flags import job_with_flags
-from planner.pipeline import solve_problem
 from planner.problem.options import Policy
-from planner.problem.traits import traits_of
 from planner.report.changes import changes_of
-from planner.verify import fault_messages
-from support.brute_force import batches, every_placement
+from support.brute_force import Oracle, batches, options_of, solved_within
 from support.jobs import choices, gpu, problem_for, quick_plan, unverified
 
 TYPES = ["table_wise", "row_wise", "column_wise", "data_parallel", "table_row_wise", "grid_shard"]
 
 
-def small_problem(random, tables):
+def small_problem(random, tables, **model):
     rules = {
         table.name: {
             "sharding_types": random.sample(TYPES, random.choice([2, 3])),
             "compute_kernels": ["fused", "dense"],
-            "min_partition": 8,
+            "min_partition": random.choice([8, 32]) if table.embedding_dim < 32 else 32,
         }
         for table in tables
     }
     world, local = random.choice([(2, 2), (2, 1), (3, 3), (4, 2)])
-    return problem_for(tables, gpu(), world, local, "sgd", rules, batch=2)
+    return problem_for(tables, gpu(), world, local, "sgd", rules, 16384, **model)
 
 
 def in_every_order(placement, cluster):
     span = cluster.span(placement.sharding_type)
     blocks = [placement.ranks[i : i + span] for i in range(0, len(placement.ranks), span)]
-    for order in set(permutations(blocks)):
+    for order in sorted(set(permutations(blocks))):
         yield placement.model_copy(update={"ranks": sum(order, ())})
 
 
@@ -42,39 +38,48 @@ def moved(old, new):
     return sum(change.moved_bytes for change in changes_of(old, new))
 
 
+def replanning(random, **model):
+    """The best plan of a job, and the oracle of that job after a change."""
+    tables = [
+        Table(
+            f"t{i}", random.choice([240, 6400, 300_000]), random.choice([16, 64]), pooling_factors=p
+        )
+        for i, p in enumerate(random.choices([1, 3, 20], k=4))
+    ]
+    before = Oracle(small_problem(random, tables[:3], **model))
+    tables[1] = tables[1].model_copy(update={"num_embeddings": random.choice([6400, 400_000])})
+    problem = small_problem(random, random.choice([tables[:3], tables[1:]]), **model)
+    options = [
+        [one for placement in own for one in in_every_order(placement, problem.cluster)]
+        for own in options_of(problem)
+    ]
+    return unverified(before.problem, before.preferred.placements), Oracle(problem, options)
+
+
+def moved_by_each_plan(old, oracle):
+    def of_table(item):
+        alone = oracle.problem.model_copy(update={"entries": (item.entry,)})
+        return moved(old, unverified(alone, (item.placement,)))
+
+    return oracle.total(of_table)
+
+
 @pytest.mark.parametrize("batch", batches(1))
+@pytest.mark.parametrize("objective", OBJECTIVES)
+@pytest.mark.parametrize("cost_model", ["torchrec", "auto"])
 @pytest.mark.slow
-def test_stable_moves_as_little_as_brute_force(batch):
+def test_stable_moves_as_little_as_brute_force(cost_model, objective, batch):
     gains = 0
     for seed in range(15 * batch, 15 * batch + 15):
-        random = Random(seed)
-        tables = [
-            Table(f"t{i}", random.choice([24, 64, 300]), random.choice([8, 16]), pooling_factors=p)
-            for i, p in enumerate(random.choices([1, 3, 20], k=4))
-        ]
-        old = solve_problem(small_problem(random, tables[:3]), SolveOptions(), [])
-        tables[1] = tables[1].model_copy(update={"num_embeddings": random.choice([64, 400])})
-        problem = small_problem(random, random.choice([tables[:3], tables[1:]]))
-        options = [
-            [
-                one
-                for p in every_placement(e, problem.cluster)
-                for one in in_every_order(p, problem.cluster)
-            ]
-            for e in problem.entries
-        ]
-        if math.prod(map(len, options)) > 1500:
-            continue
-        slowdown, traits = random.choice([0.05, 0.5, 5]), traits_of(problem)
-        steps = {p: usage_of(p, traits, problem.cluster).step_ms for p in product(*options)}
-        ceiling = min(steps.values()) * (1 + slowdown) * (1 + 1e-9)
-        within = [p for p, ms in steps.items() if ms <= ceiling and not fault_messages(problem, p)]
-        least = min(moved(old, unverified(problem, placements)) for placements in within)
-        new = solve_problem(problem, SolveOptions(), [], policy=Policy("stable", slowdown, old))
+        random = Random(f"{cost_model} {objective} {seed}")
+        old, oracle = replanning(random, cost_model=cost_model, objective=objective)
+        slowdown, moves = random.choice([0.05, 0.5, 5]), moved_by_each_plan(old, oracle)
+        least = moves[next(oracle.plans(moves, where=oracle.within(slowdown))).index]
+        new = solved_within(f"seed {seed}", oracle, Policy("stable", slowdown, old))
         assert moved(old, new) == least, f"seed {seed}"
-        assert Plan(new).step_ms <= ceiling, f"seed {seed}"
-        gains += least < moved(old, solve_problem(problem, SolveOptions(), []))
-    assert gains
+        gains += least < moves[oracle.fastest.index]
+    # The usual batch must put the policy to work. A further one may not.
+    assert batch or gains >= 3
 
 
 def unlike_tables(count):

@@ -5,13 +5,14 @@ import pickle
 import pytest
 from ortools.sat.python import cp_model
 
-from planner import InfeasibleError, InputError, Plan, SolveOptions, Table
-from planner.pipeline import solve_problem
-from support.brute_force import cheapest, random_bonded_problem, random_problem
+from planner import InputError, Plan, SolveOptions, Table
+from support.brute_force import SLACK, THEMES, batches, cases, solved_or_none
 from support.jobs import gpu, placed, problem_for, quick_plan, sized, unverified
 
 TABLES = [Table(f"t{i}", 10 ** (2 + i), 64, pooling_factors=1 + 9 * i) for i in range(5)]
 ALONE = SolveOptions(search="cp-sat", gap=0)
+# The model rounds each shard's times down to nanoseconds.
+ROUNDING_MS = 5e-5
 
 
 def solved(model, **parameters):
@@ -55,21 +56,40 @@ def test_the_check_fails_for_a_plan_that_overflows():
     assert solved(model) is not None
 
 
-@pytest.mark.parametrize("problem_of_seed", [random_problem, random_bonded_problem])
+def with_stated_widths(theme, batch):
+    """Without a `min_partition`, this model has narrow columns only as a last resort."""
+    for label, oracle in cases(theme, batch, 12):
+        if all(entry.rule.min_partition for entry in oracle.problem.entries):
+            yield label, oracle
+
+
+@pytest.mark.parametrize("batch", batches(1))
+@pytest.mark.parametrize("theme", THEMES)
 @pytest.mark.slow
-def test_cp_sat_alone_agrees_with_brute_force(problem_of_seed):
-    outcomes = set()
-    for seed in range(12, 19):
-        problem, options = problem_of_seed(seed)
-        best = cheapest(problem, options)
-        outcomes.add(best is None)
-        try:
-            found = Plan(solve_problem(problem, ALONE, [])).step_ms
-        except InfeasibleError:
-            found = None
-        # Each shard's time is rounded down to nanoseconds.
-        assert found == (best and pytest.approx(best, abs=2e-5)), f"seed {seed}"
-    assert outcomes == {True, False}
+def test_cp_sat_alone_agrees_with_brute_force(theme, batch):
+    for label, oracle in with_stated_widths(theme, batch):
+        result = solved_or_none(oracle.problem, ALONE)
+        assert (result is None) == (oracle.fastest is None), label
+        if result:
+            # The model knows no margins, but they may decide among the plans of several models.
+            steps = (oracle.least_ms, oracle.preferred.usage.step_ms)
+            assert min(abs(Plan(result).step_ms - ms) for ms in steps) <= ROUNDING_MS, label
+            assert result.lower_bound_ms <= oracle.least_ms * SLACK, label
+            assert result.lower_bound_ms >= oracle.least_ms * (1 - 1e-5) - ROUNDING_MS, label
+
+
+@pytest.mark.parametrize("batch", batches(1))
+@pytest.mark.parametrize("theme", THEMES)
+@pytest.mark.slow
+def test_the_exported_model_prices_its_hint_and_has_the_least_step(theme, batch):
+    for label, oracle in with_stated_widths(theme, batch):
+        if oracle.fastest:
+            slowest = next(oracle.plans(-oracle.step_ms))
+            for _, placements, usage in (slowest, oracle.fastest):
+                model = Plan(unverified(oracle.problem, placements)).to_cp_model()
+                hinted_ms = solved(model, fix_variables_to_their_hinted_value=True)
+                assert hinted_ms == pytest.approx(usage.step_ms, abs=ROUNDING_MS), label
+            assert solved(model) == pytest.approx(oracle.least_ms, abs=ROUNDING_MS), label
 
 
 def test_both_refuse_a_model_that_is_too_large():

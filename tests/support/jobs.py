@@ -26,11 +26,11 @@ def quick_plan(tables, hardware="a100-80gb", world_size=2, **arguments):
 
 
 def problem_for(
-    tables, hardware, world=2, local=None, optimizer="sgd", rules=None, batch=512, use=None
+    tables, hardware, world=2, local=None, optimizer="sgd", rules=None, batch=512, use=None, **more
 ):
     cluster = read_hardware(hardware, world, local or world, [])
     inventory = Inventory([Entry(table=table) for table in tables])
-    return problem_of(inventory, cluster, batch, optimizer, rules, use)
+    return problem_of(inventory, cluster, batch, optimizer, rules, use, **more)
 
 
 def placed(table, choice, ranks):
