@@ -18,6 +18,7 @@ from hardware_profiles.calibration import (
     traffic_share,
 )
 from planner.cost import terms
+from planner.cost.phases import ACTIVITIES
 from planner.cost.usage import usage_of
 from planner.problem.arrays import Bools, Floats, Ints
 from planner.problem.result import Result
@@ -43,6 +44,59 @@ class Timed(NamedTuple):
     lookup_ms: Sequence[float]
 
 
+class _Phases(NamedTuple):
+    """The phases of some timings. A timing is the sum of the slowest rank of each of its phases."""
+
+    # By phase, rank and term.
+    counts: Floats
+    # By phase and rank: the milliseconds that need no fitting.
+    known: Floats
+    # By phase: the timing that it belongs to.
+    timing: Ints
+
+    @classmethod
+    def lone(cls, counts: Floats) -> "_Phases":
+        """Timings of one phase on one rank. `counts` is by timing and term."""
+        return cls(counts[:, None, :], np.zeros((len(counts), 1)), np.arange(len(counts)))
+
+    def of(self, chosen: Bools) -> "_Phases":
+        """Those of the chosen timings, which are numbered anew."""
+        kept = chosen[self.timing]
+        return _Phases(self.counts[kept], self.known[kept], chosen.cumsum()[self.timing[kept]] - 1)
+
+    def summed(self, values: Floats) -> Floats:
+        """From a row for each phase to one for each timing."""
+        return np.add.reduceat(values, np.flatnonzero(np.diff(self.timing, prepend=-1)))
+
+    def critical(self, prices: Floats) -> tuple[Floats, Floats]:
+        """Each timing's counts and known time, on the ranks that are slowest at these prices."""
+        at = np.arange(len(self.timing)), (self.counts @ prices + self.known).argmax(axis=1)
+        return self.summed(self.counts[at]), self.summed(self.known[at])
+
+
+class _Counted(NamedTuple):
+    """What one plan pays for."""
+
+    # By phase, rank and term: what its shards count. By phase and rank: their time on links.
+    counts: Floats
+    on_links: Floats
+    # What every rank pays: by term, and for the links' latency.
+    fixed: Floats
+    latency_ms: float
+    # By term: whether FBGEMM's kernels spend it.
+    in_kernel: Bools
+
+    def phases(self, contention: float) -> tuple[Floats, Floats]:
+        """`counts` and `on_links`, with the fixed costs as one more phase."""
+        ranks = self.on_links.shape[1]
+        counts = self.fixed + contention * self.counts.sum(axis=(0, 1)) / ranks
+        ms = self.latency_ms + contention * self.on_links.sum() / ranks
+        return (
+            np.concatenate([self.counts, np.tile(counts, (1, ranks, 1))]),
+            np.concatenate([self.on_links, np.full((1, ranks), ms)]),
+        )
+
+
 def fit_links(
     timings: Mapping[Collective, Mapping[int, float]], speed: float, world_size: int, hosts: int
 ) -> Links:
@@ -52,10 +106,8 @@ def fit_links(
     for name, by_size in timings.items():
         sizes, ms = np.array(sorted(by_size.items())).T
         at_peak_ms = sizes * traffic_share(name, world_size) / speed * 1000
-        counts = np.column_stack([np.ones_like(ms), at_peak_ms])[:, None, :]
-        (latency_ms, slowness), held_out = _fit(
-            counts, np.zeros((len(ms), 1)), ms, np.arange(len(ms))
-        )
+        counts = np.column_stack([np.ones_like(ms), at_peak_ms])
+        (latency_ms, slowness), held_out = _fit(_Phases.lone(counts), ms, np.arange(len(ms)))
         efficiency = 1 / max(slowness, 1 / _MOST_EFFICIENCY)
         fitted[name] = Link(latency_us=_short(latency_ms * 1000), efficiency=_short(efficiency))
         errors += list(held_out)
@@ -69,30 +121,26 @@ def fit_steps(by_model: Sequence[Sequence[Timed]], links: Links) -> Steps:
     models = np.repeat(np.arange(len(by_model)), list(map(len, by_model)))
     only_links = Calibration(links=(links,), steps=Steps(ns=Terms()))
     counted = [_counted(one.plan, only_links) for one in timed]
-    counts: Floats = np.array([one[0] for one in counted])
-    on_links: Floats = np.array([one[1] for one in counted])
-    in_kernel = counted[0][2]
+    in_kernel = counted[0].in_kernel
 
     lookup_ms = np.array([one.lookup_ms for one in timed])
     busy = lookup_ms > 0
     # A kernel's launch belongs to its type's fixed cost, so its price is only a bystander here.
     launches = np.array([name in _LAUNCHES for name in Terms.model_fields])
-    own = (counts * (in_kernel | launches))[busy][:, None, :]
-    of_lookups, lookup_errors = _fit(
-        own, np.zeros((len(own), 1)), lookup_ms[busy], models[np.nonzero(busy)[0]]
-    )
+    by_rank = np.array([one.counts.sum(axis=0) + one.fixed for one in counted])
+    own = _Phases.lone((by_rank * (in_kernel | launches))[busy])
+    of_lookups, lookup_errors = _fit(own, lookup_ms[busy], models[np.nonzero(busy)[0]])
     of_lookups *= in_kernel
 
     ms = np.array([one.ms for one in timed])
-    of_shards = np.isin(list(Terms.model_fields), counted[0][4])
-    on_wires = on_links - np.array([[one[3]] for one in counted])
 
     def fitted(contention: float) -> tuple[float, Floats, Floats]:
         """The lookups were timed beside other ranks, so they already hold that share."""
-        shared = counts + contention * counts.mean(axis=1, keepdims=True) * of_shards
-        lookups = of_lookups / (1 + contention)
-        known = on_links + contention * on_wires.mean(axis=1, keepdims=True) + shared @ lookups
-        others, errors = _fit(shared * ~in_kernel, known, ms, models, _FORGIVEN)
+        counts, on_links = zip(*(one.phases(contention) for one in counted), strict=True)
+        timing = np.repeat(np.arange(len(timed)), list(map(len, counts)))
+        shared, lookups = np.concatenate(counts), of_lookups / (1 + contention)
+        phases = _Phases(shared * ~in_kernel, np.concatenate(on_links) + shared @ lookups, timing)
+        others, errors = _fit(phases, ms, models, _FORGIVEN)
         return contention, lookups + others, errors
 
     def spread(errors: Floats) -> float:
@@ -112,11 +160,8 @@ def fit_steps(by_model: Sequence[Sequence[Timed]], links: Links) -> Steps:
     )
 
 
-def _counted(
-    plan: Result, only_links: Calibration
-) -> tuple[Floats, Floats, Bools, float, list[str]]:
-    """For each rank, each term's count and the time on links. Then which terms are lookups, the
-    links' latency, and the names of the terms that shards pay."""
+def _counted(plan: Result, only_links: Calibration) -> _Counted:
+    """Counts each term in the phase in which the plan's objective prices it."""
     cluster = plan.problem.cluster.model_copy(update={"calibration": only_links})
     traits, placements = traits_of(plan.problem), plan.placements
     usage = usage_of(placements, traits, cluster)
@@ -127,37 +172,41 @@ def _counted(
     pairs = zip(placements, traits, strict=True)
     for (_, kind), table in {(t.collection, p.sharding_type): t for p, t in pairs}.items():
         shared.update(terms.of_type(kind, table.sequence))
-    counts = [
-        usage.by_rank(own[name][usage.kind_of])
-        if name in own
-        else np.full(cluster.world_size, shared[name])
-        for name in Terms.model_fields
-    ]
-    on_links = usage.by_rank(usage.times.total) + usage.fixed_ms
-    in_kernel = np.isin(list(Terms.model_fields), list(lookups))
-    return np.column_stack(counts), on_links, in_kernel, usage.fixed_ms, list(own)
+
+    def by_phase(name: str) -> list[Floats]:
+        activity = "lookups" if name in lookups else "ids" if name in terms.OF_IDS else "outputs"
+        counts = np.zeros((len(ACTIVITIES), len(usage.ranks)))
+        if name in own:
+            counts[ACTIVITIES.index(activity)] = own[name][usage.kind_of]
+        return list(usage.by_phase(counts).values())
+
+    names = list(Terms.model_fields)
+    counts = np.stack([by_phase(name) for name in names], axis=-1)
+    on_links = np.array(list(usage.by_phase(usage.times.by_activity).values()))
+    used = counts.any(axis=(1, 2)) | on_links.any(axis=1)
+    fixed = np.array([shared[name] for name in names], dtype=np.float64)
+    in_kernel = np.isin(names, list(lookups))
+    return _Counted(counts[used], on_links[used], fixed, usage.fixed_ms, in_kernel)
 
 
-def _fit(
-    counts: Floats, known: Floats, ms: Floats, groups: Ints, forgiven: float = 0.0
-) -> tuple[Floats, Floats]:
-    """`counts` is by timing, rank and term. Gives each term's price, and each timing's error
-    under a fit that left its group out."""
+def _fit(phases: _Phases, ms: Floats, groups: Ints, forgiven: float = 0.0) -> tuple[Floats, Floats]:
+    """Gives each term's price, and each timing's error under a fit that left its group out."""
 
     def prices(chosen: Bools) -> Floats:
-        return _prices(counts[chosen], known[chosen], ms[chosen], groups[chosen], forgiven)
+        return _prices(phases.of(chosen), ms[chosen], groups[chosen], forgiven)
 
     estimates = np.zeros(len(ms))
     for left_out in (groups % _FOLDS == fold for fold in range(_FOLDS)):
-        estimates[left_out] = (counts[left_out] @ prices(~left_out) + known[left_out]).max(axis=1)
+        found = prices(~left_out)
+        rows, given = phases.of(left_out).critical(found)
+        estimates[left_out] = rows @ found + given
     return prices(np.full(len(ms), True)), estimates / ms - 1
 
 
-def _prices(counts: Floats, known: Floats, ms: Floats, groups: Ints, forgiven: float) -> Floats:
-    """A timing is that of its slowest rank, and which one that is depends on the prices."""
-    each, weights = np.arange(len(ms)), 1 / ms
-    rows, given = counts.mean(axis=1), known.mean(axis=1)
-    prices = np.zeros(counts.shape[-1])
+def _prices(phases: _Phases, ms: Floats, groups: Ints, forgiven: float) -> Floats:
+    """Fits in rounds, because which rank is the slowest in a phase depends on the prices."""
+    rows, given = (phases.summed(one.mean(axis=1)) for one in (phases.counts, phases.known))
+    prices, weights = np.zeros(rows.shape[-1]), 1 / ms
     for _ in range(_REWEIGHTINGS):
         system = np.column_stack([rows, ms - given]) * weights[:, None]
         sums = np.zeros((groups.max() + 1, system.shape[1]))
@@ -166,10 +215,8 @@ def _prices(counts: Floats, known: Floats, ms: Floats, groups: Ints, forgiven: f
         # Counts range from ones to billions.
         scales = np.maximum(np.linalg.norm(system[:, :-1], axis=0), 1e-300)
         prices = nnls(system[:, :-1] / scales, system[:, -1])[0] / scales
-        by_rank = counts @ prices + known
-        slowest = by_rank.argmax(axis=1)
-        rows, given = counts[each, slowest], known[each, slowest]
-        estimates = np.maximum(by_rank[each, slowest], ms / 100)
+        rows, given = phases.critical(prices)
+        estimates = np.maximum(rows @ prices + given, ms / 100)
         trust = _OUTLIER / np.maximum(np.abs(np.log(estimates / ms)), _OUTLIER)
         # Dividing by the timing alone would favour estimates that are too low.
         weights = np.sqrt(trust / (estimates * ms))

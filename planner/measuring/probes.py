@@ -96,7 +96,9 @@ def _probe(
         return None
     optimizer = _OPTIMIZERS[random.randrange(len(_OPTIMIZERS))]
     entries = tuple(Entry(table=table, optimizer=optimizer) for table in tables)
-    problem = Problem(batch_size=batch_size, cluster=cluster, entries=entries)
+    problem = Problem(
+        batch_size=batch_size, cluster=cluster, entries=entries, objective="critical_path"
+    )
     # Only the tables that were drawn to be replicated are small enough for it.
     split = [kind for kind in rivals[1] if kind != "data_parallel"]
     third = [

@@ -19,7 +19,9 @@ from support.calibrations import LINKS, calibrated
 
 def simulated(plan, profile):
     usage = usage_of(plan.placements, traits_of(plan.problem), cluster_of([profile], 2, 2))
-    return Timed(plan, usage.step_ms, usage.by_rank(usage.times.lookup))
+    # A clock on the lookups also sees how much the other ranks slow them.
+    slowed = 1 + profile.calibration.steps.contention
+    return Timed(plan, usage.step_ms, slowed * usage.by_rank(usage.times.lookup))
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +40,24 @@ def test_the_fit_predicts_models_that_it_has_not_seen(timings):
     assert errors_of(steps, timings[40:]).max() < 0.02
     assert steps.error.median < 0.01
     assert steps.ns.exchanged_type == pytest.approx(3e6, rel=0.02)
+
+
+def test_the_fit_adds_up_the_phases_as_a_plan_does():
+    truth = calibrated()
+    steps = truth.calibration.steps.model_copy(update={"contention": 0.5})
+    truth = truth.replace(calibration=truth.calibration.model_copy(update={"steps": steps}))
+    models = islice(probes(cluster_of([load_profile("cpu")], 2, 2)), 40)
+    phased = [[simulated(plan, truth) for plan in plans] for plans in models]
+    fitted = fit_steps(phased, LINKS)
+    assert fitted.contention == 0.5
+    assert fitted.error.ninetieth_percentile < 0.01
+
+    def in_total(one):
+        problem = one.plan.problem.with_objective("slowest_rank")
+        return one._replace(plan=one.plan.model_copy(update={"problem": problem}))
+
+    mistaken = fit_steps([list(map(in_total, own)) for own in phased], LINKS)
+    assert mistaken.error.ninetieth_percentile > fitted.error.ninetieth_percentile
 
 
 def test_changes_of_speed_show_in_the_error_and_do_not_move_the_fit(timings):
