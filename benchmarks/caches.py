@@ -83,6 +83,7 @@ def compare(name: str) -> list[list[Outcome]]:
         optimizer="sgd",
         reserve=0,
         cost_model="torchrec",
+        objective="critical_path",
     )
     found = []
     for share in MEMORY_SHARES:

@@ -1,11 +1,13 @@
 """Runs shardplan and torchrec's planner side by side, and writes a table and a chart."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 from benchmarks.contestants import OURS, outcome_of
 from benchmarks.jobs import published_jobs
 from benchmarks.report import Row, chart, summary, table
+from constraints.vocabulary import OBJECTIVES
 
 
 def main() -> None:
@@ -14,18 +16,19 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(jobs)}")
     parser.add_argument("--limit", type=float, default=30, help="seconds for each planner")
     parser.add_argument("--output", type=Path, default=Path("build"), help="a folder")
+    parser.add_argument("--objective", choices=OBJECTIVES, default="critical_path")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(jobs):
         parser.error(f"no such job: {', '.join(sorted(unknown))}")
 
     rows = []
     for name in arguments.names or jobs:
-        job, limit = jobs[name], arguments.limit
-        outcomes = {True: (outcome_of(job, OURS, limit), outcome_of(job, "default", limit))}
+        job, objective = jobs[name], arguments.objective
+        run = partial(outcome_of, job, limit=arguments.limit, objective=objective)
+        outcomes = {True: (run(OURS), run("default"))}
         if not outcomes[True][1].at_limit:
-            ours, theirs = (outcome_of(job, who, limit, told=False) for who in (OURS, "default"))
-            outcomes[False] = (ours, theirs)
-        rows.append(Row(job, outcomes))
+            outcomes[False] = (run(OURS, told=False), run("default", told=False))
+        rows.append(Row(job, outcomes, objective))
         lines = table(rows).splitlines()
         print("\n".join(lines if len(rows) == 1 else lines[-1:]), flush=True)
 

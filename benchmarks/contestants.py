@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -20,6 +21,7 @@ from torchrec.distributed.planner.types import PlannerError
 from torchrec.optim import RowWiseAdagrad
 
 from benchmarks.jobs import EVERY_TYPE, GIB, RESERVED_SHARE, Job
+from constraints.vocabulary import Objective
 from planner import CpSatPlanner, PlanningError, Table
 from planner.problem.result import Placement
 
@@ -47,15 +49,22 @@ class Outcome:
     placements: tuple[Placement, ...] = ()
 
 
-def outcome_of(job: Job, contestant: str, limit: float, told: bool = True) -> Outcome:
+def outcome_of(
+    job: Job,
+    contestant: str,
+    limit: float,
+    told: bool = True,
+    objective: Objective = "critical_path",
+) -> Outcome:
     """Runs in a process of its own, which is ended if it far outruns the limit.
 
-    Unless `told`, the planner gets no pooling factors.
+    Unless `told`, the planner gets no pooling factors. We plan for `objective`, and either
+    planner's `step_ms` adds up its own prices by it.
     """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
     reader, writer = context.Pipe(duplex=False)
-    process = context.Process(target=_run, args=(job, contestant, limit, told, writer))
+    process = context.Process(target=_run, args=(job, contestant, limit, told, objective, writer))
     process.start()
     writer.close()
     try:
@@ -68,11 +77,15 @@ def outcome_of(job: Job, contestant: str, limit: float, told: bool = True) -> Ou
         process.join()
 
 
-def _run(job: Job, contestant: str, limit: float, told: bool, writer: Connection) -> None:
+def _run(
+    job: Job, contestant: str, limit: float, told: bool, objective: Objective, writer: Connection
+) -> None:
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     model, arguments = meta_model(job.tables, job.optimizer), _arguments(job, contestant, told)
     make = EmbeddingShardingPlanner if contestant in SETTINGS else CpSatPlanner
+    if make is CpSatPlanner:
+        arguments["objective"] = objective
     writer.send("started")
     start = time.perf_counter()
     planner: Any = make(**arguments, timeout_seconds=limit)
@@ -89,15 +102,27 @@ def _run(job: Job, contestant: str, limit: float, told: bool, writer: Connection
         placements = tuple(one.model_copy(update={"module": ""}) for one in ours._result.placements)
         writer.send(Outcome(seconds, ours.step_ms, ours.gap, seconds > limit, placements))
     else:
-        writer.send(_torchrec_outcome(job, planner._best_plan, seconds, seconds > limit))
+        writer.send(_torchrec_outcome(job, planner._best_plan, objective, seconds, seconds > limit))
 
 
-def _torchrec_outcome(job: Job, options: list[Any], seconds: float, at_limit: bool) -> Outcome:
-    ms_by_rank = [0.0] * job.world
-    placements = {}
+def _torchrec_step_ms(job: Job, options: list[Any], objective: Objective) -> float:
+    """From torchrec's own prices of its shards, and with none of our code."""
+    phases: dict[Any, list[float]] = defaultdict(lambda: [0.0] * job.world)
     for option in options:
         for shard in option.shards:
-            ms_by_rank[shard.rank] += shard.perf.total
+            comms = (
+                shard.perf.fwd_comms + shard.perf.bwd_comms if objective == "critical_path" else 0
+            )
+            phases[option.path, option.sharding_type][shard.rank] += comms
+            phases["the rest"][shard.rank] += shard.perf.total - comms
+    return sum(map(max, phases.values()))
+
+
+def _torchrec_outcome(
+    job: Job, options: list[Any], objective: Objective, seconds: float, at_limit: bool
+) -> Outcome:
+    placements = {}
+    for option in options:
         placements[option.name] = Placement(
             table=option.name,
             sharding_type=option.sharding_type,
@@ -105,7 +130,7 @@ def _torchrec_outcome(job: Job, options: list[Any], seconds: float, at_limit: bo
             ranks=tuple(shard.rank for shard in option.shards),
         )
     in_order = tuple(placements[table.name] for table in job.tables)
-    return Outcome(seconds, max(ms_by_rank), None, at_limit, in_order)
+    return Outcome(seconds, _torchrec_step_ms(job, options, objective), None, at_limit, in_order)
 
 
 def meta_model(tables: Sequence[Table], optimizer: str) -> torch.nn.Module:

@@ -7,7 +7,7 @@ from pathlib import Path
 from random import Random
 from typing import Any, cast
 
-from constraints.vocabulary import SHARDING_TYPES, Optimizer
+from constraints.vocabulary import SHARDING_TYPES, Objective, Optimizer
 from planner import Plan, Profile, Rule, SolveOptions, Table, plan
 from planner.inputs.hardware import read_hardware
 from planner.problem.build import Inventory, problem_of
@@ -149,9 +149,17 @@ def our_plan(job: Job, options: SolveOptions | None = None, **arguments: Any) ->
     )
 
 
-def job_problem(job: Job, cost_model: str) -> Problem:
+def job_problem(job: Job, cost_model: str, objective: Objective = "critical_path") -> Problem:
     """For judging any planner's plan."""
     cluster = read_hardware(job_profile(job), job.world, job.local, [])
     inventory = Inventory([Entry(table=table) for table in job.tables])
-    problem = problem_of(inventory, cluster, job.batch, job.optimizer, None, cost_model=cost_model)
+    problem = problem_of(
+        inventory,
+        cluster,
+        job.batch,
+        job.optimizer,
+        None,
+        cost_model=cost_model,
+        objective=objective,
+    )
     return with_reserve(problem, Reserve(share=RESERVED_SHARE))

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.contestants import Outcome
 from benchmarks.jobs import Job, job_problem
+from constraints.vocabulary import Objective
 from planner import Plan, SolveOptions
 from planner.problem.result import Result
 
@@ -21,12 +22,14 @@ class Row:
     job: Job
     # Ours and then torchrec's, by whether they were told the pooling factors.
     outcomes: dict[bool, tuple[Outcome, Outcome]]
+    # The sum by which both plans are priced, under either cost model.
+    objective: Objective = "critical_path"
 
     def gain(self, told: bool, cost_model: str) -> float | None:
         """torchrec's estimated step over ours, both at the true pooling factors."""
         if told not in self.outcomes or not all(one.placements for one in self.outcomes[told]):
             return None
-        problem, options = job_problem(self.job, cost_model), SolveOptions()
+        problem, options = job_problem(self.job, cost_model, self.objective), SolveOptions()
         ours, theirs = (
             Plan(
                 Result(

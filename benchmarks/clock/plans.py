@@ -45,6 +45,7 @@ def plans_of(model: Model, profile: Profile) -> dict[str, Result]:
         batch_size=model.batch,
         cluster=cluster_of([profile], WORLD, WORLD),
         entries=tuple(Entry(table=table, optimizer=model.optimizer) for table in model.tables),
+        objective="critical_path",
     )
     plans = {}
     for name, chosen in choices.items():
