@@ -140,6 +140,13 @@ class Plan:
         return ranks_frame(self._result, self._usage)
 
     @property
+    def phases(self) -> "pd.DataFrame":
+        """Each phase of the step, with its slowest rank. The column `ms` adds up to `step_ms`."""
+        from planner.report.frames import phases_frame
+
+        return phases_frame(self._result, self._usage)
+
+    @property
     def rules(self) -> "pd.DataFrame":
         """Which rule set which field of each table."""
         from planner.report.frames import rules_frame
@@ -166,7 +173,7 @@ class Plan:
         """Writes the frames to an .xlsx file, or one (`tables` by default) to a .csv file."""
         from planner.report.spreadsheet import write_spreadsheet
 
-        names = ("tables", "ranks", "shards", "rules")
+        names = ("tables", "ranks", "shards", "rules", "phases")
         write_spreadsheet(path, {name: partial(getattr, self, name) for name in names}, frame)
 
     def __repr__(self) -> str:

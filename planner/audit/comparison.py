@@ -11,6 +11,7 @@ from planner.problem.result import Result
 from planner.report.diff import Diff, Priced
 from planner.report.explorer.markup import explorer_of, page_of
 from planner.report.memory_use import pools_in_use
+from planner.report.phases import phases_compared
 from planner.report.proof import ROUNDING, proof_of
 from planner.report.summary import audit_in_words, faults_part, title_of, trade_in_words
 from planner.report.text import as_text
@@ -86,11 +87,17 @@ class Comparison(Generic[_Plan]):
         return atomic.saved(page_of(self._view().title, self._repr_html_()), path)
 
     def __repr__(self) -> str:
-        return as_text(self._view())
+        view = self._view()
+        figures, *others = view.parts
+        return as_text(view._replace(parts=[figures, self._phases(), *others]))
 
     def _repr_html_(self) -> str:
         sides = {"torchrec": self._theirs} if self._theirs else {}
-        return explorer_of(self._view(), [], sides | {"shardplan": self._ours})
+        return explorer_of(self._view(), [self._phases()], sides | {"shardplan": self._ours})
+
+    def _phases(self) -> Listing:
+        theirs = {"torchrec": self._theirs} if self._theirs else {}
+        return phases_compared({"shardplan": self._ours} | theirs)
 
     def _view(self) -> View:
         sides = [_figures(self._ours, self.our_seconds), _figures(self._theirs, self.their_seconds)]

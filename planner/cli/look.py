@@ -17,7 +17,8 @@ def show(
     plot: flags.Plot = None,
     spreadsheet: flags.Spreadsheet = None,
     frame: Annotated[
-        str | None, flags.option("NAME", "Only tables, ranks, shards or rules in the spreadsheet.")
+        str | None,
+        flags.option("NAME", "Only tables, ranks, shards, rules or phases in the spreadsheet."),
     ] = None,
     as_json: flags.Json = False,
 ) -> None:

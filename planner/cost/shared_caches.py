@@ -6,12 +6,13 @@ al., 2002). So each holds what its own curve says at that age, and not what it w
 """
 
 from collections.abc import Hashable
+from dataclasses import replace
 
 import numpy as np
 
 from planner.cost.batch import ShardBatch
 from planner.cost.memory import kernel_group
-from planner.cost.time import shard_times
+from planner.cost.time import Times, shard_times
 from planner.cost.usage import Usage
 from planner.problem.arrays import Floats, Ints
 from planner.problem.skew import Skew
@@ -56,14 +57,15 @@ def pooled_miss_rates(usage: Usage) -> Floats:
 def step_ms_at(usage: Usage, miss_rates: Floats) -> float:
     """The plan's step with these miss rates, by shard. NaN leaves a shard as it was priced."""
     changed, batch = np.flatnonzero(~np.isnan(miss_rates)), usage.kinds
-    times = usage.times.total
+    times = {name: ms.copy() for name, ms in vars(usage.times).items()}
     if len(changed):
         kinds = [batch.kinds[kind] for kind in usage.kind_of[changed].tolist()]
         repriced = ShardBatch(kinds, batch.traits, batch.cluster)
         repriced.miss_rate = miss_rates[changed]
         hosts = usage.ranks[changed] // batch.cluster.local_world_size
-        times[changed] = shard_times(repriced, hosts).total
-    return float(usage.by_rank(times).max()) + usage.fixed_ms
+        for name, ms in vars(shard_times(repriced, hosts)).items():
+            times[name][changed] = ms
+    return replace(usage, times=Times(**times)).step_ms
 
 
 def _by_age(batch: ShardBatch, index: int) -> tuple[Floats, Floats]:

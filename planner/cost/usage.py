@@ -47,19 +47,37 @@ class Usage:
         return np.bincount(self.tables, values).astype(np.float64)
 
     @cached_property
-    def phase_ms(self) -> dict[Phase, Floats]:
-        """Each rank's time in each phase. Phases that take no time are left out."""
+    def _cells(self) -> tuple[list[Phase], Ints]:
+        """The phases, and for each activity and shard its place in a table of phases by ranks."""
         traits, numbers = self.kinds.traits, dict[Phase, int]()
-        if traits[0].objective == "slowest_rank":
-            # Summed in the order that gives saved plans their step to the last digit.
-            return {Phase("all"): self.by_rank(self.times.total)}
         phases = [phases_of(traits[kind.table], kind.sharding_type) for kind in self.kinds.kinds]
         of_kind = np.array([[numbers.setdefault(p, len(numbers)) for p in own] for own in phases])
-        cells = of_kind[self.kind_of].T * self.world_size + self.ranks
-        size = len(numbers) * self.world_size
-        ms = np.bincount(cells.ravel(), self.times.by_activity.ravel(), size)
-        rows = ms.astype(np.float64).reshape(-1, self.world_size)
-        return {phase: row for phase, row in zip(numbers, rows, strict=True) if row.any()}
+        return list(numbers), of_kind[self.kind_of].T * self.world_size + self.ranks
+
+    def by_phase(self, values: Floats) -> dict[Phase, Floats]:
+        """Sums values for each phase and rank. They have a row for each of the `ACTIVITIES`."""
+        phases, cells = self._cells
+        sums = np.bincount(cells.ravel(), values.ravel(), len(phases) * self.world_size)
+        return dict(zip(phases, sums.astype(np.float64).reshape(len(phases), -1), strict=True))
+
+    @cached_property
+    def phase_ms(self) -> dict[Phase, Floats]:
+        """Each rank's time in each phase. Phases that take no time are left out."""
+        if self.kinds.traits[0].objective == "slowest_rank":
+            # Summed in the order that gives saved plans their step to the last digit.
+            return {Phase("all"): self.by_rank(self.times.total)}
+        by_phase = self.by_phase(self.times.by_activity)
+        return {phase: ms for phase, ms in by_phase.items() if ms.any()}
+
+    @cached_property
+    def critical_ms(self) -> Floats:
+        """What each shard adds to the step: its time in the phases where its rank is slowest."""
+        phases, cells = self._cells
+        is_slowest = np.zeros((len(phases), self.world_size), dtype=bool)
+        for number, phase in enumerate(phases):
+            if phase in self.phase_ms:
+                is_slowest[number, self.phase_ms[phase].argmax()] = True
+        return np.asarray((self.times.by_activity * is_slowest.ravel()[cells]).sum(axis=0))
 
     @property
     def step_ms(self) -> float:
@@ -84,7 +102,9 @@ class Usage:
 
     @property
     def synced_step_ms(self) -> float:
-        """All ranks wait for the longest sync, which `step_ms` lets overlap with other work."""
+        """The step if all ranks wait for the longest sync, as they do on the critical path."""
+        if self.kinds.traits[0].objective == "critical_path":
+            return self.step_ms
         unsynced = self.by_rank(self.times.total - self.times.sync)
         return float(unsynced.max()) + self.fixed_ms + self.sync_ms
 

@@ -14,6 +14,7 @@ from planner.problem.problem import Problem
 from planner.problem.result import Result
 from planner.report.diff import Diff, Priced
 from planner.report.html import as_html
+from planner.report.phases import part_of_table
 from planner.report.proof import proof_of
 from planner.report.text import as_text
 from planner.report.view import View
@@ -87,7 +88,8 @@ class Explanation(Generic[_Plan]):
         return as_html(self._view())
 
     def _view(self) -> View:
-        return explanation_view(self._survey, self._forced_in_words())
+        part = part_of_table(*self._plan, self._survey.table)
+        return explanation_view(self._survey, part, self._forced_in_words())
 
     def _records(self) -> list[dict[str, Any]]:
         chosen = self._survey.chosen

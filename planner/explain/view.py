@@ -13,7 +13,7 @@ from planner.explain.swap import Swap
 from planner.problem.result import Result
 from planner.report.summary import audit_in_words, faults_part
 from planner.report.view import Bullets, Listing, View
-from planner.report.wording import counted, format_ms, in_shorthand, ranges
+from planner.report.wording import counted, format_ms, in_shorthand, objective_in_words, ranges
 from planner.verify.imported import origin_of
 
 _MOST_ROWS = 12
@@ -22,9 +22,10 @@ _RANKS_WIDTH = 30
 _MOST_EXPLAINED, _MOST_EXPLAINED_SHARDS = 40, 5000
 
 
-def explanation_view(survey: Survey, forced: Sequence[str]) -> View:
+def explanation_view(survey: Survey, part_of_step: str, forced: Sequence[str]) -> View:
     entry, planned = survey.result.problem.entries[survey.table], survey.planned
     table, origin = entry.table, f"{origin_of(survey.result)} plan"
+    objective = objective_in_words(survey.result.problem.objective)
     facts = [
         (
             "Chosen",
@@ -37,7 +38,8 @@ def explanation_view(survey: Survey, forced: Sequence[str]) -> View:
             else []
         ),
         ("Rules", _rules(survey)),
-        ("Estimated step", f"{format_ms(planned.step_ms)} ms on the slowest rank"),
+        ("Estimated step", f"{format_ms(planned.step_ms)} ms on {objective}"),
+        ("This table's part", part_of_step),
     ]
     parts: list[Bullets | Listing] = [
         faults_part(survey.faults, "Faults of the plan"),

@@ -129,6 +129,7 @@ class _Task:
                 for rank, (table, peak, (held, grown)) in enumerate(estimates)
             ),
             warnings=(*self.changes, *self._caveats(problem.cluster, ranks, sizes), *crowding),
+            objective=problem.objective,
         )
 
     def _caveats(

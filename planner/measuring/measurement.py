@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from constraints.vocabulary import Objective
 from hardware_profiles.units import format_size
 from planner.report.html import as_html
 from planner.report.text import as_text
 from planner.report.view import Bullets, Listing, View
-from planner.report.wording import counted, format_ms
+from planner.report.wording import counted, format_ms, objective_in_words
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -40,6 +41,8 @@ class Measurement:
     steps_ms: tuple[float, ...]
     memory: tuple[RankMemory, ...]
     warnings: tuple[str, ...]
+    # The sum by which `estimated_ms` was made.
+    objective: Objective = "slowest_rank"
 
     @property
     def step_ms(self) -> float:
@@ -71,6 +74,7 @@ class Measurement:
             "measured_step_ms": self.step_ms,
             "noise_ms": self.noise_ms,
             "estimated_step_ms": self.estimated_ms,
+            "objective": self.objective,
             "error": self.error,
             "steps_ms": self.steps_ms,
             "ranks": [rank._asdict() for rank in self.memory],
@@ -94,7 +98,10 @@ class Measurement:
             f"{format_ms(self.noise_ms, self.step_ms)} ms (half the interquartile range)"
         )
         side = "below" if self.error < 0 else "above"
-        estimated = f"{format_ms(self.estimated_ms)} ms, {abs(self.error):.0%} {side} the measured"
+        estimated = (
+            f"{format_ms(self.estimated_ms)} ms on {objective_in_words(self.objective)}, "
+            f"{abs(self.error):.0%} {side} the measured"
+        )
         rest = len(self.memory) - _MOST_RANKS
         memory = Listing(
             "Memory of each rank",

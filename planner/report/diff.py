@@ -14,6 +14,7 @@ from planner.report.changes import changes_of
 from planner.report.diff_view import diff_view
 from planner.report.explorer.markup import explorer_of, page_of
 from planner.report.frames import Frame, records_of, tables_frame
+from planner.report.phases import phases_compared
 from planner.report.summary import audit_in_words
 from planner.report.text import as_text
 from planner.report.view import View
@@ -63,6 +64,7 @@ class Diff:
         if old.result.problem.objective != new.result.problem.objective:
             old, new = old.under("critical_path"), new.under("critical_path")
         self._old, self._new = old, new
+        self._sides = {"old": old, "new": new}
         self._before, self._after = _figures(old.usage), _figures(new.usage)
         changes = changes_of(old.result, new.result)
         self._changes = sorted(changes, key=lambda change: -change.moved_bytes)
@@ -129,14 +131,16 @@ class Diff:
 
     def _repr_html_(self) -> str:
         view = self._view()
-        *top, tables = view.parts
-        return explorer_of(view._replace(parts=top), [tables], {"old": self._old, "new": self._new})
+        estimates, *listings = view.parts
+        return explorer_of(view._replace(parts=[estimates]), listings, self._sides)
 
     def _view(self) -> View:
         results = self._old.result, self._new.result
         view = diff_view(*results, self._changes, self._before, self._after)
         faulty = [(f"The {side} plan", audit_in_words(f)) for side, f in self._faults() if f]
-        return view._replace(facts=[*faulty, *view.facts, ("Steps", self._sum_in_words())])
+        facts = [*faulty, *view.facts, ("Steps", self._sum_in_words())]
+        estimates, tables = view.parts
+        return View(view.title, facts, [estimates, phases_compared(self._sides), tables])
 
     def _sum_in_words(self) -> str:
         text = f"both are estimated on {objective_in_words(self.objective)}"

@@ -1,4 +1,4 @@
-"""A plan's tables, shards and ranks as DataFrames. Times are estimates."""
+"""A plan's tables, shards, ranks and phases as DataFrames. Times are estimates."""
 
 from collections import Counter
 from contextlib import AbstractContextManager
@@ -15,6 +15,7 @@ from planner.problem.replicas import groups_of
 from planner.problem.result import ReplicaOption, Result, Shard, fingerprint_of
 from planner.report.bottlenecks import bottlenecks, slowest_rank
 from planner.report.memory_use import pools_of
+from planner.report.phases import phase_times
 from planner.report.proof import proof_of
 from planner.verify.imported import imported_faults
 
@@ -73,6 +74,7 @@ def tables_frame(result: Result, usage: Usage) -> pd.DataFrame:
 
 
 def ranks_frame(result: Result, usage: Usage) -> pd.DataFrame:
+    """`step_ms` is a rank's own work. With `waiting_ms`, it makes the plan's step."""
     cluster = result.problem.cluster
     ranks = np.arange(cluster.world_size)
     sums = {name: usage.by_rank(cost).astype(cost.dtype) for name, cost in _costs(usage).items()}
@@ -91,6 +93,7 @@ def ranks_frame(result: Result, usage: Usage) -> pd.DataFrame:
             ),
             "num_shards": np.bincount(usage.ranks, minlength=cluster.world_size),
             "step_ms": sums.pop("total_ms") + usage.fixed_ms,
+            "waiting_ms": usage.waiting_ms,
             **({"fixed_ms": usage.fixed_ms} if cluster.calibration or usage.fixed_ms else {}),
             **sums,
             "reserved_device_bytes": on_devices.reserved,
@@ -102,6 +105,19 @@ def ranks_frame(result: Result, usage: Usage) -> pd.DataFrame:
             "free_host_bytes": on_hosts.free[hosts],
         }
     )
+
+
+def phases_frame(result: Result, usage: Usage) -> pd.DataFrame:
+    rows = [
+        (
+            *(one.name, one.activity, one.collection, one.sharding_type),
+            *(one.slowest_rank, one.ms, one.mean_ms, one.waiting_ms),
+        )
+        for one in phase_times(result, usage)
+    ]
+    names = ["phase", "activity", "collection", "sharding_type"]
+    figures = {"slowest_rank": "Int64", **dict.fromkeys(("ms", "mean_ms", "waiting_ms"), "float64")}
+    return Frame(rows, columns=[*names, *figures]).astype(figures)
 
 
 def replica_options_frame(result: Result) -> pd.DataFrame:
@@ -187,6 +203,7 @@ def summary_of(result: Result, usage: Usage) -> dict[str, Any]:
         "local_world_size": cluster.host_ranks,
         **({"pod_size": cluster.pod_size} if cluster.pod_size > 1 else {}),
         "batch_size": result.problem.batch_size,
+        "objective": result.problem.objective,
         **proof_of(result, usage)._asdict(),
         "policy": result.policy.model_dump() if result.policy else {"name": "fastest"},
         "slowest_rank": slowest_rank(usage),
@@ -197,6 +214,7 @@ def summary_of(result: Result, usage: Usage) -> dict[str, Any]:
         "faults": [fault.text for fault in imported_faults(result, usage)],
         "warnings": list(result.warnings),
         "tables": records_of(tables_frame(result, usage)),
+        "phases": records_of(phases_frame(result, usage)),
         "ranks": records_of(ranks_frame(result, usage)),
     }
 

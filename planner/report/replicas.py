@@ -12,6 +12,10 @@ def replica_facts(result: Result, usage: Usage) -> list[tuple[str, str]]:
     if (replication := cluster.replication) is None:
         return []
     spans = counted(cluster.hosts, "pod" if cluster.pod_size > 1 else "host")
+    waiting = "All ranks wait for it, and the estimated step includes that."
+    if result.problem.objective == "slowest_rank":
+        synced = format_ms(usage.synced_step_ms)
+        waiting = f"With all ranks waiting for it, a step takes {synced} ms."
     return [
         (
             "Replicas",
@@ -21,8 +25,7 @@ def replica_facts(result: Result, usage: Usage) -> list[tuple[str, str]]:
         (
             "Sync",
             f"every {counted(replication.sync_every, 'step')}, "
-            f"for an estimated {format_ms(usage.sync_ms)} ms a step. "
-            f"With all ranks waiting for it, a step takes {format_ms(usage.synced_step_ms)} ms.",
+            f"for an estimated {format_ms(usage.sync_ms)} ms a step. {waiting}",
         ),
     ]
 

@@ -81,7 +81,8 @@ def _workbook(sheets: Mapping[str, pd.DataFrame]) -> bytes:
                 widest + 2, _WIDEST_COLUMN
             )
         sheet.append(list(plain))
-        for row in plain.itertuples(index=False):
+        # openpyxl cannot write the missing values of a column of whole numbers.
+        for row in plain.astype(object).where(plain.notna(), None).itertuples(index=False):
             sheet.append([_text_cell(sheet, one) if isinstance(one, str) else one for one in row])
     buffer = io.BytesIO()
     book.save(buffer)

@@ -12,10 +12,11 @@ from planner.problem.replicas import whole_job
 from planner.problem.result import PolicyOutcome, Result
 from planner.report.bottlenecks import bottlenecks
 from planner.report.memory_use import Pools, pools_in_use
+from planner.report.phases import phases_listing
 from planner.report.proof import ROUNDING, proof_of
 from planner.report.replicas import replica_facts, replica_listings
 from planner.report.view import Bullets, Listing, Meter, View
-from planner.report.wording import choice_of, counted, format_ms, ranges
+from planner.report.wording import choice_of, counted, format_ms, objective_in_words, ranges
 from planner.verify import Fault
 from planner.verify.imported import imported_faults, origin_of, verdict_of
 
@@ -29,6 +30,7 @@ def summary_view(result: Result, usage: Usage, every_warning: bool = False) -> V
     parts = [
         faults_part(faults, most=len(faults) if every_warning else _MOST_FAULTS),
         *findings(result, usage, len(result.warnings) if every_warning else _MOST_WARNINGS),
+        phases_listing(result, usage),
         *replica_listings(result),
         *map(memory_listing, pools_in_use(result, usage)),
         tables_listing(result, usage, _MOST_TABLES, _RANKS_WIDTH),
@@ -59,7 +61,8 @@ def _hosts_in_words(cluster: Cluster) -> str:
 def facts_of(result: Result, usage: Usage, faults: list[Fault]) -> list[tuple[str, str]]:
     proof = proof_of(result, usage)
     kinds = Counter(placement.sharding_type for placement in result.placements)
-    step = f"{format_ms(proof.step_ms)} ms on the slowest rank, {proof.in_words()}"
+    objective = objective_in_words(result.problem.objective)
+    step = f"{format_ms(proof.step_ms)} ms on {objective}, {proof.in_words()}"
     fixed = f"{format_ms(usage.fixed_ms)} ms of that, on every rank, for the job and its types"
     if result.problem.mode == "inference":
         fixed = f"{format_ms(usage.fixed_ms)} ms of that, to gather the outputs on the first device"

@@ -92,6 +92,24 @@ def test_each_rank_shows_what_the_frames_do(opened, name):
     assert "Ranks go from 0 to 3" in panel(page, "rank")
 
 
+def test_a_phase_leads_to_its_slowest_rank(opened):
+    plan = PLANS["crossed, phased"]
+    page = opened(plan._repr_html_())
+    assert column(page, "phase", "Phases") == ["lookups", "table_wise outputs", "row_wise outputs"]
+    assert column(page, "slowest rank", "Phases") == ["0", "1", ""]
+    page.get_by_role("table", name="Phases").get_by_role("button", name="1", exact=True).click()
+    shown = panel(page, "rank")
+    waits = f"{plan.ranks.waiting_ms[1]:.4f} ms, of a step of {plan.step_ms:.4f} ms"
+    assert f"Waits for others: {waits}" in shown
+    assert "table_wise outputs, where the others wait" in shown
+    assert "lookups, where" not in shown
+
+
+def test_the_names_of_phases_stay_text(opened):
+    page = opened(PLANS["modules, phased"].to_html())
+    assert f"table_wise outputs of {HOSTILE[0]}" in column(page, "phase", "Phases")
+
+
 def test_a_rank_is_chosen_on_a_chart(opened):
     page = opened(WIDE._repr_html_())
     chart = page.get_by_role("slider").first

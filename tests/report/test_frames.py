@@ -11,7 +11,10 @@ every_plan = pytest.mark.parametrize("plan", PLANS.values(), ids=PLANS)
 @every_plan
 def test_the_frames_agree_with_each_other(plan):
     tables, shards, ranks = plan.tables, plan.shards, plan.ranks
-    assert ranks.step_ms.max() == plan.step_ms
+    assert list(ranks.step_ms + ranks.waiting_ms) == pytest.approx([plan.step_ms] * len(ranks))
+    assert plan.phases.ms.sum() == pytest.approx(plan.step_ms)
+    if plan.objective == "slowest_rank":
+        assert ranks.step_ms.max() == plan.step_ms
     for column in shards.filter(regex="_(ms|bytes)$"):
         on_ranks = ranks[column.replace("total_ms", "step_ms")]
         assert [tables[column].sum(), on_ranks.sum()] == pytest.approx([shards[column].sum()] * 2)
@@ -55,7 +58,8 @@ def test_prefetch_the_cpu_reserve_and_overflow_have_their_columns():
 def test_the_summary_survives_json(plan):
     summary = plan._summary()
     assert json.loads(json.dumps(summary, allow_nan=False)) == summary
-    assert summary["ranks"][summary["slowest_rank"]]["step_ms"] == summary["step_ms"]
+    assert summary["ranks"][summary["slowest_rank"]]["step_ms"] == plan.ranks.step_ms.max()
+    assert sum(phase["ms"] for phase in summary["phases"]) == pytest.approx(summary["step_ms"])
     assert summary["fits"] == (plan is not PLANS["overflowing"])
 
 

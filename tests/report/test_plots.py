@@ -27,7 +27,9 @@ def legend(ax):
     return [text.get_text() for text in ax.get_legend().get_texts()]
 
 
-@pytest.mark.parametrize("name", ["hostile", "idle", "wide"])
+@pytest.mark.parametrize(
+    "name", ["hostile", "idle", "wide", "idle, phased", "wide, phased", "modules, phased"]
+)
 def test_all_three_plots_render_without_a_warning(name):
     pyplot.switch_backend("agg")
     with warnings.catch_warnings():
@@ -64,6 +66,16 @@ def test_the_time_bars_reach_each_ranks_step_and_the_bound_shows_only_if_proven(
     (bound,) = [line for line in ax.lines if line.get_label().startswith("bound")]
     assert bound.get_ydata()[0] == PLANS["saved"].lower_bound_ms
     assert not any("bound" in label for label in legend(drawn("overflowing", "time")))
+
+
+def test_each_phase_starts_where_the_slowest_rank_of_the_last_one_ends():
+    plan, ax = PLANS["crossed, phased"], drawn("crossed, phased", "time")
+    assert list(sum(layers(ax).values())) == pytest.approx(list(plan.ranks.step_ms))
+    ends = plan.phases.ms.sort_values(ascending=False).cumsum()
+    assert [bars[0].get_y() for bars in ax.containers] == pytest.approx([0, *ends[:-1]])
+    (marks,) = [line for line in ax.lines if line.get_label() == "slowest rank"]
+    assert list(marks.get_xdata()) == [0, 1]
+    assert f"step, {plan.step_ms:.4f} ms" in legend(ax)
 
 
 def test_the_map_accounts_for_every_table_in_a_few_rows():

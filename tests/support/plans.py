@@ -86,3 +86,19 @@ PLANS = {
         local=8,
     ),
 }
+# A collection for each name, so that there are many phases, and their names are the user's text.
+_MODULES = by_hand(
+    [
+        (
+            Table(f"t{index}", 1000, 64, module=name, pooling_factors=index + 1),
+            "table_wise",
+            [index % 4],
+        )
+        for index, name in enumerate(HOSTILE)
+    ]
+)
+PLANS |= {
+    f"{name}, phased": under(plan, "critical_path")
+    for name, plan in {**PLANS, "crossed": CROSSED, "modules": _MODULES}.items()
+    if name not in ("saved", "margin", "overflowing")
+}

@@ -17,6 +17,7 @@ from planner.problem.result import Result
 from planner.problem.traits import traits_of
 from planner.report.changes import changes_of
 from planner.report.memory_use import contents_of, pools_in_use
+from planner.report.phases import phase_times
 from planner.report.view import Bullets, Listing
 from planner.report.wording import printable, ranges
 
@@ -95,6 +96,17 @@ def _plan(result: Result, usage: Usage, with_prices: bool) -> dict[str, Any]:
         "hosts": [rank // problem.cluster.host_ranks for rank in groups_of(problem.cluster)[0]],
         "use": ", ".join(problem.use.pairs) if problem.use else None,
         "time": {name: list(map(_rounded, ms)) for name, ms in times.items() if ms.any()},
+        "waiting": list(map(_rounded, usage.waiting_ms)),
+        "phases": [
+            {
+                "name": printable(one.name),
+                "rank": None if one.is_balanced else one.slowest_rank,
+                "time": _rounded(one.ms),
+                "mean": _rounded(one.mean_ms),
+                "waiting": _rounded(one.waiting_ms),
+            }
+            for one in phase_times(result, usage)
+        ],
         "memory": {name: s.repeat(sharing).tolist() for name, s in contents.items() if s.any()},
         "pools": [
             {

@@ -22,7 +22,8 @@ function loadOf(table, rank) {
   return load.shards ? load : null;
 }
 
-const stepOf = (plan, rank) => sum(Object.values(plan.time).map((values) => values[rank]));
+const workOf = (plan, rank) => sum(Object.values(plan.time).map((values) => values[rank]));
+const stepOf = (plan) => sum(plan.phases.map((phase) => phase.time));
 const fullnessOf = (pool, rank) => pool.used[rank] / Math.max(1, pool.usable[rank]);
 const titled = (plan, text) => (plan.name ? `${plan.name}: ${text}` : text);
 const headed = (plan, text) => `${plan.name} ${text}`.trim();
@@ -40,9 +41,13 @@ function rankFacts(plan, rank) {
       `${size(Math.abs(free))} ${free < 0 ? "over" : "free"}, beside a reserve of ${size(pool.reserved[rank])}`);
   });
   const host = `host ${plan.hosts[rank]}`;
+  const holdsUp = plan.phases.filter((phase) => phase.rank === rank)
+    .map((phase) => `${phase.name}, where the others wait ${ms(phase.waiting)} ms`);
   return el("div", { class: "columns" },
-    el("div", {}, fact(titled(plan, "Estimated step"), `${ms(stepOf(plan, rank))} ms, on ${host}`),
-      parts(plan.time, (value) => `${ms(value)} ms`)),
+    el("div", {}, fact(titled(plan, "Estimated work"), `${ms(workOf(plan, rank))} ms, on ${host}`),
+      parts(plan.time, (value) => `${ms(value)} ms`),
+      fact("Waits for others", `${ms(plan.waiting[rank])} ms, of a step of ${ms(stepOf(plan))} ms`),
+      holdsUp.length ? [fact("Is the slowest in", ""), bullets(holdsUp)] : null),
     el("div", {}, memory[0], parts(plan.memory, size), memory.slice(1)));
 }
 
@@ -95,7 +100,8 @@ function chartsOf(plans, choose) {
   const most = (value) => Math.max(...plans.map((plan) => Math.max(...upTo(plan.world).map((r) => value(plan, r)))));
   const slowest = most(stepOf), largest = most(({ pools: [pool] }, r) => Math.max(pool.used[r], pool.usable[r]));
   return plans.flatMap((plan) => [
-    { title: titled(plan, "Estimated step"), layers: plan.time, top: slowest, format: (v) => `${ms(v)} ms` },
+    { title: titled(plan, "Estimated step"), layers: { ...plan.time, waiting: plan.waiting }, top: slowest,
+      format: (v) => `${ms(v)} ms` },
     { title: titled(plan, `Estimated ${plan.pools[0].memory} memory`), layers: plan.memory, top: largest,
       format: size, limit: plan.pools[0].usable },
   ].map((one) => chart({ ...one, count: plan.world, choose })));
@@ -103,12 +109,27 @@ function chartsOf(plans, choose) {
 
 function rankColumns(plans, choose) {
   const figures = (plan) => [
-    ["step ms", ms, (rank) => stepOf(plan, rank)],
+    ["work ms", ms, (rank) => workOf(plan, rank)],
+    ["waiting ms", ms, (rank) => plan.waiting[rank]],
     ...plan.pools.flatMap((pool) => [[pool.memory, size, (rank) => pool.used[rank]],
       [`${pool.memory} full`, percent, (rank) => fullnessOf(pool, rank)]]),
   ].map(([name, format, value]) =>
     numbers(headed(plan, name), format, (rank) => (rank < plan.world ? value(rank) : null)));
   return [{ ...numbers("rank", String, (rank) => rank), choose }, ...plans.flatMap(figures)];
+}
+
+function phasesOf(plan, choose) {
+  const columns = [
+    { name: "phase", value: (phase) => phase.name },
+    numbers("ms", ms, (phase) => phase.time),
+    numbers("share", percent, (phase) => phase.time / (stepOf(plan) || 1)),
+    { ...numbers("slowest rank", String, (phase) => phase.rank), choose: (phase) => choose(phase.rank) },
+    numbers("mean rank ms", ms, (phase) => phase.mean),
+    numbers("others wait ms", ms, (phase) => phase.waiting),
+  ];
+  const phases = grid(titled(plan, "Phases"));
+  phases.show(columns, plan.phases, { name: "ms", sign: -1 });
+  return [el("h4", {}, titled(plan, "Estimated phases of a step")), phases.node];
 }
 
 function tableColumns(plans, choose) {
@@ -208,8 +229,10 @@ function explore(root, { plans, rows, explained }) {
   chooseRank(null);
   root.append(
     el("h4", {}, "Ranks"), el("div", { class: "columns" }, charts.map((one) => one.node)),
+    ...plans.flatMap((plan) => phasesOf(plan, (one) => chooseRank(one))),
+    el("p", { class: "footnote" }, "A phase lasts as long as its slowest rank. None is named where all are alike."),
     el("div", { class: "bar" }, el("label", {}, "Rank ", number),
-      button("Slowest", peak((one) => stepOf(last, one))),
+      button("Slowest", peak((one) => workOf(last, one))),
       button("Fullest", peak((one) => fullnessOf(last.pools[0], one))),
       button("All ranks", () => chooseRank(null))),
     el("details", {}, el("summary", {}, "List the ranks"), ranks.node), rankPanel,

@@ -4,7 +4,7 @@ const PAGE_ROWS = 100;
 const GAPLESS_BARS = 64;
 // Okabe and Ito's palette, as in the plots.
 const COLOURS = {
-  "replica sync": "#7b5ea7",
+  "replica sync": "#7b5ea7", waiting: "#99999940",
   "fixed cost": "#999999", "forward lookup": "#0072b2", "backward lookup": "#56b4e9",
   prefetch: "#009e73", "forward communication": "#d55e00", "backward communication": "#e69f00",
   weights: "#0072b2", "optimizer state": "#56b4e9", cache: "#009e73", buffers: "#e69f00",
@@ -57,21 +57,20 @@ function grid(label, isChosen = () => false) {
 
   // The rows are one stop for Tab, and the arrows move among them.
   function step(event) {
-    const row = event.target.closest("tr");
-    const to = { ArrowDown: row.nextSibling, ArrowUp: row.previousSibling,
-      Home: body.firstChild, End: body.lastChild }[event.key]?.querySelector("button");
+    const links = [...body.querySelectorAll("button")], at = links.indexOf(event.target);
+    const to = links[{ ArrowDown: at + 1, ArrowUp: at - 1, Home: 0, End: links.length - 1 }[event.key]];
     if (!to) return;
     event.preventDefault();
     [event.target.tabIndex, to.tabIndex] = [-1, 0];
     to.focus();
   }
 
-  function cell(column, row, index) {
+  function cell(column, row) {
     const value = column.value(row);
     const text = value == null ? "" : (column.format ?? String)(value);
     const onclick = (event) => column.choose(row, event.target);
-    const link = { type: "button", tabindex: index ? -1 : 0, onclick };
-    return el("td", { class: side(column) }, column.choose ? el("button", link, text) : text);
+    const link = { type: "button", tabindex: -1, onclick };
+    return el("td", { class: side(column) }, column.choose && value != null ? el("button", link, text) : text);
   }
 
   function mark() {
@@ -81,7 +80,8 @@ function grid(label, isChosen = () => false) {
 
   function draw() {
     const first = page * PAGE_ROWS, part = rows.slice(first, first + PAGE_ROWS);
-    body.replaceChildren(...part.map((row, i) => el("tr", {}, columns.map((c) => cell(c, row, i)))));
+    body.replaceChildren(...part.map((row) => el("tr", {}, columns.map((c) => cell(c, row)))));
+    body.querySelector("button")?.setAttribute("tabindex", 0);
     shown.textContent = `${whole(first + 1)} to ${whole(first + part.length)} of ${whole(rows.length)}`;
     [back.disabled, next.disabled] = [!page, first + PAGE_ROWS >= rows.length];
     pager.hidden = rows.length <= PAGE_ROWS;

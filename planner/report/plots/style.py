@@ -30,10 +30,12 @@ def edges_of(count: int) -> Floats:
     return np.arange(-0.5, count, dtype=np.float64)
 
 
-def stack(ax: Axes, layers: Mapping[str, Floats], colours: Mapping[str, str]) -> None:
+def stack(
+    ax: Axes, layers: Mapping[str, Floats], colours: Mapping[str, str], floor: float = 0.0
+) -> None:
     """One bar for each item, or one outline where gaps between bars would only shimmer."""
     count = len(next(iter(layers.values())))
-    bottom = np.zeros(count)
+    bottom = np.full(count, floor)
     for name, heights in layers.items():
         if not heights.any():
             continue
