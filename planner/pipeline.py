@@ -25,6 +25,13 @@ from planner.verify.warnings import warnings_of
 _VERIFYING_OVER_READING = 5
 
 
+def cut_short_warning(options: SolveOptions) -> str:
+    return (
+        f"The time limit of {options.time_limit:g} s cut the search short, so another run may "
+        "give another plan. Raise it, or pass process_group so that all ranks share one."
+    )
+
+
 def solve_problem(
     problem: Problem,
     options: SolveOptions,
@@ -34,13 +41,17 @@ def solve_problem(
     origins: Origins | None = None,
     width: tuple[int, int] | None = None,
     warn: Callable[[str], None] | None = None,
+    deadline: float | None = None,
 ) -> Result:
     """`warnings` are the warnings that reading the inputs gave. `warn` hears all but remarks.
 
     Without `origins`, an `InfeasibleError` comes at once, and holds only the limits. `width`
-    has a table's index, and the width that its shards must have.
+    has a table's index, and the width that its shards must have. The search ends by
+    `deadline`, on the clock of `time.monotonic()`, which defaults to `time_limit` from now.
     """
-    engine, start = Engine(options, progress), time.perf_counter()
+    left = options.time_limit if deadline is None else max(0.0, deadline - time.monotonic())
+    engine = Engine(options.model_copy(update={"time_limit": left}), progress)
+    start = time.perf_counter()
     traits, cache = traits_of(problem), MenuCache(engine.stop_if_late)
     engine.set_aside(_VERIFYING_OVER_READING * (time.perf_counter() - start))
     order = canonical_order(problem, traits)
@@ -54,7 +65,9 @@ def solve_problem(
         if origins is None:
             raise InfeasibleError(proof.limits, minimal=False) from None
         raise diagnose(problem, proof.limits, origins, engine) from None
-    except TimeLimitError as error:
+    except TimeLimitError:
+        # The message gives the user's limit, and not what was left of it.
+        error = Engine(options, progress).time_limit_error()
         raise error if origins is None else with_remedy(error, problem, origins, engine) from None
     choices = dict(zip(order, found.choices, strict=True))
     placements = tuple(
@@ -76,10 +89,7 @@ def solve_problem(
         warnings += PreviousPlan(problem, traits, policy.previous).warnings(placements)
     warnings += warnings_of(problem, traits, placements)
     if engine.cut_short or engine.hurried:
-        warnings.append(
-            f"The time limit of {options.time_limit:g} s cut the search short, so another run may "
-            "give another plan. Raise it, or pass process_group so that all ranks share one."
-        )
+        warnings.append(cut_short_warning(options))
     if options.workers > 1:
         warnings.append("With several workers, another run may give another plan.")
     for text in warnings:

@@ -1,5 +1,6 @@
 """`CpSatPlanner`, which stands in for torchrec's `EmbeddingShardingPlanner`."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -167,6 +168,7 @@ class CpSatPlanner(base.ShardingPlanner):
     def _solve(
         self, module: Any, sharders: Sequence[Any] | None, emit: Callable[[str], None]
     ) -> Result | None:
+        deadline = time.monotonic() + self._options.time_limit
         sharders = base.get_default_sharders() if sharders is None else sharders
         inventory = read_model(module, sharders, self._cluster.device)
         warnings = inventory.warnings
@@ -217,6 +219,7 @@ class CpSatPlanner(base.ShardingPlanner):
                     self._policy,
                     origins,
                     emit,
+                    deadline,
                 )
         except InfeasibleError as error:
             if lacks_storage(error, problem):

@@ -1,12 +1,14 @@
 """Chooses among the ways to form sharding groups, by planning one group of each."""
 
+import math
+import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from typing import NamedTuple
 
 from constraints.errors import InfeasibleError, TimeLimitError
 from planner.cost.usage import usage_of
 from planner.inputs.arguments import with_previous_read
-from planner.pipeline import solve_problem
+from planner.pipeline import cut_short_warning, solve_problem
 from planner.problem.build import Origins
 from planner.problem.options import Policy, SolveOptions
 from planner.problem.problem import Problem
@@ -25,6 +27,15 @@ _LEAST_GAIN = 0.1
 _ANY_GAP = 0.99
 
 
+class _Trial(NamedTuple):
+    """One grouping's fastest plan so far. `result` is None if it is proven that there is none."""
+
+    option: ReplicaOption
+    result: Result | None = None
+    # Those of its warnings that the user hears if it is returned.
+    spoken: Sequence[str] = ()
+
+
 def solve_grouped(
     problem: Problem,
     request: ReplicaRequest | None,
@@ -34,56 +45,123 @@ def solve_grouped(
     policy: Policy,
     origins: Origins | None,
     warn: Callable[[str], None] | None,
+    deadline: float,
 ) -> Result:
-    """`problem` is the whole job's. The rest is as in `solve_problem`."""
-    tried: list[ReplicaOption] = []
-    if request is not None:
-        refuse_unreplicable(problem)
-        groups = [problem] if request.replicas is None else []
-        groups += [of_one_group(problem, one) for one in replications_of(problem, request)]
-        problem = groups[0]
-        if len(groups) > 1:
-            tried = _tried(groups, options, progress)
-            problem = groups[min(range(len(groups)), key=lambda index: _cost(tried[index]))]
-    warnings = list(warnings)
+    """Plans the whole job's `problem`, for the best of the groupings that `request` leaves open.
+
+    All searches end by the one `deadline`. The rest is as in `solve_problem`.
+    """
+    groups, warnings = _groups(problem, request), list(warnings)
+    choice = _Choice(groups, options, warnings, progress)
+    if len(groups) > 1:
+        # Another policy needs a search of its own, once the grouping is chosen.
+        choice.search(deadline if policy.name == "fastest" else _halfway_to(deadline), deadline)
+    best, late, tried = choice.best(), choice.warnings(), choice.options()
+    if best and best.result and policy.name == "fastest":
+        if warn:
+            for text in (*best.spoken, *late):
+                warn(text)
+        changes = {"options": options, "warnings": (*best.result.warnings, *late)}
+        return best.result.model_copy(update={**changes, "replica_options": tried})
+    # Where no grouping has a plan, the first one says why.
+    problem = best.result.problem if best and best.result else groups[0]
+    warnings += late
     policy = with_previous_read(policy, problem, warnings)
-    result = solve_problem(problem, options, warnings, progress, policy, origins, warn=warn)
-    return result.model_copy(update={"replica_options": tuple(tried)})
+    result = solve_problem(
+        problem, options, warnings, progress, policy, origins, warn=warn, deadline=deadline
+    )
+    return result.model_copy(update={"replica_options": tried})
 
 
-def _tried(
-    groups: Sequence[Problem], options: SolveOptions, progress: Callable[[float, float], None]
-) -> list[ReplicaOption]:
-    """A first plan for each, and a full search for those whose bound could still win."""
-    hasty = options.model_copy(update={"gap": _ANY_GAP})
-    tried = [_option(group, hasty, progress) for group in groups]
-    best = float("inf")
-    for index in sorted(range(len(groups)), key=lambda index: _cost(tried[index])):
-        one = tried[index]
-        bound = one.model_copy(update={"synced_step_ms": one.lower_bound_ms})
-        # One group is what the others are judged by. Only finished searches rule others out,
-        # since a first plan can have a shorter sync than the one that would be returned.
-        if one.step_ms and (one.replicas == 1 or _cost(bound) <= best):
-            tried[index] = _option(groups[index], options, progress)
-            best = min(best, _cost(tried[index]))
-    return tried
+def _groups(problem: Problem, request: ReplicaRequest | None) -> list[Problem]:
+    """The problem of one group, for each way to group the ranks."""
+    if request is None:
+        return [problem]
+    refuse_unreplicable(problem)
+    groups = [problem] if request.replicas is None else []
+    return groups + [of_one_group(problem, one) for one in replications_of(problem, request)]
 
 
-def _cost(option: ReplicaOption) -> float:
-    if option.synced_step_ms is None:
-        return float("inf")
-    return option.synced_step_ms * (1 - _LEAST_GAIN * (option.replicas == 1))
+class _Choice:
+    """Searches for each grouping's fastest plan, for as long as there is time."""
 
+    def __init__(
+        self,
+        groups: Sequence[Problem],
+        options: SolveOptions,
+        warnings: Sequence[str],
+        progress: Callable[[float, float], None],
+    ) -> None:
+        self._groups, self._options = groups, options
+        self._warnings, self._progress = tuple(warnings), progress
+        # By the index of the grouping. One that time left undecided has none.
+        self._trials: dict[int, _Trial] = {}
+        self._cut_short = False
 
-def _option(
-    group: Problem, options: SolveOptions, progress: Callable[[float, float], None]
-) -> ReplicaOption:
-    cluster = group.cluster
-    layout = cluster.replication.layout if cluster.replication else None
-    with suppress(InfeasibleError, TimeLimitError):
-        result = solve_problem(group, options, (), progress)
+    def search(self, end: float, deadline: float) -> None:
+        """Finds a first plan for each, and searches in full those whose bound could still win.
+
+        First plans get half of the time to `end`. Until there is one, they may run to `deadline`.
+        """
+        hasty, halfway = self._options.model_copy(update={"gap": _ANY_GAP}), _halfway_to(end)
+        for index in range(len(self._groups)):
+            self._try(index, hasty, halfway if self.best() else deadline)
+        least = math.inf
+        for index in sorted(self._trials, key=lambda index: _cost(self._trials[index].option)):
+            one = self._trials[index].option
+            bound = one.model_copy(update={"synced_step_ms": one.lower_bound_ms})
+            # One group is what the others are judged by. Only finished searches rule others out,
+            # since a first plan can have a shorter sync than the one that would be returned.
+            if one.step_ms is not None and (one.replicas == 1 or _cost(bound) <= least):
+                self._try(index, self._options, end)
+                least = min(least, _cost(self._trials[index].option))
+
+    def best(self) -> _Trial | None:
+        planned = (trial for trial in self._trials.values() if trial.result)
+        return min(planned, key=lambda trial: _cost(trial.option), default=None)
+
+    def options(self) -> tuple[ReplicaOption, ...]:
+        return tuple(trial.option for trial in self._trials.values())
+
+    def warnings(self) -> list[str]:
+        text = (
+            f"The time limit of {self._options.time_limit:g} s cut the choice of replicas short, "
+            f"with {len(self._trials)} of {len(self._groups)} ways to group the ranks tried, so "
+            "another may be faster. Raise it, or give replicas and replica_layout."
+        )
+        return [text] if self._cut_short else []
+
+    def _try(self, index: int, options: SolveOptions, deadline: float) -> None:
+        trial = self._trial(self._groups[index], options, deadline)
+        if trial is None or cut_short_warning(options) in trial.spoken:
+            self._cut_short = True
+            # A search that did not finish may not have got as far as the first plan.
+            first = self._trials.get(index)
+            if trial is None or (first and _cost(first.option) < _cost(trial.option)):
+                return
+        self._trials[index] = trial
+
+    def _trial(self, group: Problem, options: SolveOptions, deadline: float) -> _Trial | None:
+        """Plans one group. Returns None if time runs out before there is a plan."""
+        if time.monotonic() >= deadline:
+            return None
+        cluster, spoken = group.cluster, list[str]()
+        layout = cluster.replication.layout if cluster.replication else None
+        try:
+            result = solve_problem(
+                group,
+                options,
+                self._warnings,
+                self._progress,
+                warn=spoken.append,
+                deadline=deadline,
+            )
+        except InfeasibleError:
+            return _Trial(ReplicaOption(replicas=cluster.replicas, layout=layout))
+        except TimeLimitError:
+            return None
         usage = usage_of(result.placements, traits_of(group), cluster)
-        return ReplicaOption(
+        option = ReplicaOption(
             replicas=cluster.replicas,
             layout=layout,
             step_ms=usage.step_ms,
@@ -93,4 +171,14 @@ def _option(
             device_bytes=int(usage.by_rank(usage.memory.device).max()),
             host_bytes=int(usage.memory.host.sum()),
         )
-    return ReplicaOption(replicas=cluster.replicas, layout=layout)
+        return _Trial(option, result, spoken)
+
+
+def _halfway_to(deadline: float) -> float:
+    return (time.monotonic() + deadline) / 2
+
+
+def _cost(option: ReplicaOption) -> float:
+    if option.synced_step_ms is None:
+        return math.inf
+    return option.synced_step_ms * (1 - _LEAST_GAIN * (option.replicas == 1))

@@ -1,6 +1,7 @@
 """`plan()`, the one entry point."""
 
 import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -143,7 +144,7 @@ def solve_job(
     warn: Callable[[str], None] | None = None,
 ) -> Result:
     """Unless `diagnosed`, an `InfeasibleError` comes at once, and holds only the limits."""
-    read = job.with_files_read()
+    start, read = time.monotonic(), job.with_files_read()
     options = checked_options(read.options)
     keeps_state = True if read.keep_optimizer_state is None else read.keep_optimizer_state
     policy = policy_of(read.policy, read.slowdown, result_of(read.previous), keeps_state)
@@ -159,4 +160,5 @@ def solve_job(
             policy,
             origins if diagnosed else None,
             warn=warn,
+            deadline=start + options.time_limit,
         )

@@ -100,5 +100,5 @@ KeepOptimizerState = Annotated[
 Statistics = Annotated[
     Path | None, option("FILE", "Pooling factors and skew, as Statistics.to_json() saves them.")
 ]
-TimeLimit = Annotated[float | None, option("SECONDS", "A safety cap on a search. Default: 300.")]
+TimeLimit = Annotated[float | None, option("SECONDS", "A safety cap on planning. Default: 300.")]
 Effort = Annotated[float | None, option("TIMES", "Search this many times as long. Default: 1.")]

@@ -49,7 +49,7 @@ _Parameters = dict[str, Annotated[bool | int | float | str, BeforeValidator(_sca
 class SolveOptions(Declared):
     """How hard to search.
 
-    time_limit: A safety cap in seconds. A plan that it cuts short carries a warning.
+    time_limit: A safety cap on a whole call, in seconds. A plan that it cuts short warns of it.
     gap: Stop once the plan is proven within this share of the best.
     effort: Scales the search's budget, which counts work, so that it repeats exactly.
     seed: Seeds the search.

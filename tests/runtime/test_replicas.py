@@ -82,9 +82,8 @@ def test_auto_takes_replicas_only_where_they_pay_and_shows_the_trade():
     assert rare.replicas > 1
     best = options.loc[options.synced_step_ms.idxmin()]
     assert (rare.replicas, rare.step_ms) == (best.replicas, pytest.approx(best.step_ms))
-    ranks = rare.ranks
-    waited = (ranks.step_ms - ranks.sync_ms).max() + ranks.sync_ms.max()
-    assert best.synced_step_ms == pytest.approx(waited)
+    assert best.synced_step_ms == pytest.approx(rare.phases.ms.sum())
+    assert best.sync_ms == pytest.approx(rare.ranks.sync_ms.max())
     assert options.device_bytes.iloc[-1] > 4 * options.device_bytes[0]
     assert "each way to group the ranks" in repr(rare)
     huge = [Table("t", 10**9, 128, pooling_factors=1)]
