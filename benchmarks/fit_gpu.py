@@ -37,7 +37,7 @@ _FLOAT_BYTES = 4
 _REPLICA_PASSES, _STATE_PASSES = 6, 2
 # NVIDIA/recsys-examples, plain UVM on an H100: ids, distinct rows, width, and ms under SGD.
 _UVM_TIMING = (2**20, 367_000, 128, 12.8)
-# The same source and ids, as a sequence in device memory: Adam's time over SGD's.
+# The same source, for a million sequence ids: Adam's time over SGD's. The rows are assumed alike.
 _ADAM_OVER_SGD = 1.35
 # argonne-lcf/alcf-nccl-tests, on Polaris: hosts, and the smallest all-to-all in microseconds.
 _NETWORK_LATENCIES = {2: 35.0, 8: 126.0}
