@@ -15,6 +15,7 @@ from planner.solver.diagnosis import diagnose, with_remedy
 from planner.solver.engine import Engine
 from planner.solver.fastest import NoPlanError
 from planner.solver.order import canonical_order
+from planner.solver.parameters import DEFAULT_PARAMETERS, Parameters
 from planner.solver.policies.previous_plan import PreviousPlan
 from planner.solver.solve import chosen_plan
 from planner.solver.variant import Variant
@@ -42,6 +43,7 @@ def solve_problem(
     width: tuple[int, int] | None = None,
     warn: Callable[[str], None] | None = None,
     deadline: float | None = None,
+    parameters: Parameters = DEFAULT_PARAMETERS,
 ) -> Result:
     """`warnings` are the warnings that reading the inputs gave. `warn` hears all but remarks.
 
@@ -49,9 +51,7 @@ def solve_problem(
     has a table's index, and the width that its shards must have. The search ends by
     `deadline`, on the clock of `time.monotonic()`, which defaults to `time_limit` from now.
     """
-    left = options.time_limit if deadline is None else max(0.0, deadline - time.monotonic())
-    engine = Engine(options.model_copy(update={"time_limit": left}), progress)
-    start = time.perf_counter()
+    engine, start = Engine(options, progress, parameters, deadline), time.perf_counter()
     traits, cache = traits_of(problem), MenuCache(engine.stop_if_late)
     engine.set_aside(_VERIFYING_OVER_READING * (time.perf_counter() - start))
     order = canonical_order(problem, traits)
@@ -65,21 +65,20 @@ def solve_problem(
         if origins is None:
             raise InfeasibleError(proof.limits, minimal=False) from None
         raise diagnose(problem, proof.limits, origins, engine) from None
-    except TimeLimitError:
-        # The message gives the user's limit, and not what was left of it.
-        error = Engine(options, progress).time_limit_error()
+    except TimeLimitError as error:
         raise error if origins is None else with_remedy(error, problem, origins, engine) from None
-    choices = dict(zip(order, found.choices, strict=True))
+    solution, position = found.solution, dict(zip(order, range(len(order)), strict=True))
     placements = tuple(
         Placement(
             module=entry.table.module,
             table=entry.table.name,
-            sharding_type=choices[index].candidate.sharding_type,
-            compute_kernel=choices[index].candidate.kernel,
-            ranks=tuple(choices[index].ranks()),
-            load_factor=choices[index].candidate.load_factor,
+            sharding_type=chosen.sharding_type,
+            compute_kernel=chosen.kernel,
+            ranks=solution.ranks(position[index]),
+            load_factor=chosen.load_factor,
         )
         for index, entry in enumerate(problem.entries)
+        for chosen in [solution.candidates[position[index]]]
     )
     if faults := fault_messages(problem, placements):
         raise PlanningError(bulleted("A bug in shardplan: its verifier refused the plan:", faults))

@@ -333,7 +333,7 @@ class Plan:
 
     def to_cp_model(self) -> "CpModel":
         """The job's whole CP-SAT model, with named variables, and this plan as its hint."""
-        from planner.solver.whole_job import exported_model
+        from planner.solver.export import exported_model
 
         return exported_model(self._result)
 

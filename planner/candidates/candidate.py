@@ -6,43 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from constraints.vocabulary import OFFLOADED_KERNELS, Kernel, ShardingType
+from constraints.vocabulary import KERNEL, OFFLOADED_KERNELS, Kernel, ShardingType
 from hardware_profiles.units import format_size
 from planner.candidates.legal import Option
 from planner.candidates.rank_rules import RankRules
+from planner.cost.phases import ACTIVITIES
 from planner.problem.arrays import Floats, Ints
 
-
-class Blocks(NamedTuple):
-    """Bytes on each rank of a piece: full row blocks, then a partial one, then empty ones."""
-
-    span: int
-    full_count: int
-    full: int
-    partial: int
-    empty: int
-    # Where ids fall unevenly, these are the sizes, and `full` is only the least of a full block.
-    uneven: Ints | None = None
-
-    @property
-    def largest(self) -> int:
-        return self.full if self.uneven is None else int(self.uneven.max())
-
-    @property
-    def total(self) -> int:
-        if self.uneven is not None:
-            return int(self.uneven.sum())
-        rest = self.span - self.full_count
-        return self.full * self.full_count + (self.partial + self.empty * (rest - 1) if rest else 0)
-
-    def by_rank(self) -> Ints:
-        if self.uneven is not None:
-            return self.uneven
-        sizes = np.full(self.span, self.full, dtype=np.int64)
-        if self.full_count < self.span:
-            sizes[self.full_count :] = self.empty
-            sizes[self.full_count] = self.partial
-        return sizes
+# The last axis of `Candidate.costs`. Cached shards of one kernel are padded to its widest on their
+# rank, and `CACHE_COLUMN` is the bytes that a column of that padding takes.
+TIME = slice(len(ACTIVITIES))
+DEVICE, HOST, CACHE_COLUMN = range(len(ACTIVITIES), len(ACTIVITIES) + 3)
 
 
 @dataclass(eq=False, slots=True)
@@ -57,12 +31,14 @@ class Candidate:
     load_factor: float | None
     pieces: int
     span: int
-    # Of the busiest shard, for each of the cluster's distinct host speeds.
-    ms: tuple[float, ...]
-    device: Blocks
-    host: Blocks
-    # Cached shards of a kernel group are padded to its widest, at this price a column.
-    cache_column: Blocks | None
+    # By distinct row block and host speed: a shard's ms for each activity, and then its bytes.
+    costs: Floats
+    # For each rank of a piece, which of those row blocks it holds.
+    blocks: Ints
+    # The bytes of one piece, and those of its largest shard on a device.
+    device_bytes: int
+    host_bytes: int
+    largest_shard: int
     group: Hashable
     position: int
     # Chosen candidates of one collection must agree on this: a key and a value.
@@ -72,8 +48,23 @@ class Candidate:
     # If any chosen candidate has this key, every rank needs a piece of one that does.
     exchange: Hashable | None
     rank_rules: RankRules | None
-    # Where ids fall unevenly: by host speed, the time of each shard of a piece.
-    block_ms: Floats | None = None
+
+    def bytes_by_rank(self, memory: int) -> Ints:
+        """What a piece takes on each of its ranks, of `DEVICE`, `HOST` or `CACHE_COLUMN`."""
+        return np.asarray(self.costs[self.blocks, 0, memory], np.int64)
+
+    def costs_by_rank(self, speeds: Ints) -> Floats:
+        """What a piece would cost each rank that it covers, given every rank's class of speed."""
+        return np.asarray(self.costs[np.resize(self.blocks, len(speeds)), speeds])
+
+    @property
+    def shard_ms(self) -> float:
+        """The time of its busiest shard, on the slowest kind of host."""
+        return float(self.costs[..., TIME].sum(axis=-1).max())
+
+    @property
+    def cached(self) -> bool:
+        return KERNEL[self.kernel].cached
 
     @property
     def shape(self) -> tuple[ShardingType, Kernel, int]:

@@ -45,7 +45,7 @@ def packing_conflict(problem: Problem, menus: Sequence[Menu]) -> Conflict:
     """What to say when only the search could show that there is no plan."""
     hardest = sorted(
         menus,
-        key=lambda m: (not m.rank_rules, -min(c.device.full + c.host.full for c in m.candidates)),
+        key=lambda m: (not m.rank_rules, -min(map(_shard_bytes, m.candidates))),
     )
     cluster, tables = problem.cluster, _labels(problem, hardest)
     unit, room = "device", cluster.usable_device_bytes()
@@ -186,6 +186,10 @@ def _where(size: int, pins: frozenset[int] | None, world: int) -> str:
     if size == 1:
         return " on the one device that they must share"
     return " on the one host to which their tower sharder keeps them"
+
+
+def _shard_bytes(candidate: Candidate) -> int:
+    return candidate.largest_shard + candidate.host_bytes // candidate.span
 
 
 def _is_sequence(candidate: Candidate) -> bool:

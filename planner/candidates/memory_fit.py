@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from planner.candidates.candidate import Candidate, Menu, Shortfall
+from planner.candidates.candidate import DEVICE, Candidate, Menu, Shortfall
 from planner.problem.arrays import Ints
 from planner.problem.problem import Cluster
 
@@ -23,16 +23,16 @@ class MemoryFit:
         if not fitting:
             shortfall = self._shortfall(menu.candidates) if menu.candidates else None
             return Menu(menu.tables, [], menu.reasons, shortfall)
-        device = [candidate.device.total * candidate.pieces for candidate in fitting]
-        host = [candidate.host.total * candidate.pieces for candidate in fitting]
+        device = [candidate.device_bytes * candidate.pieces for candidate in fitting]
+        host = [candidate.host_bytes * candidate.pieces for candidate in fitting]
         least = (min(device), min(host), min(map(operator.add, device, host)))
         return Menu(menu.tables, fitting, menu.reasons, None, least)
 
     def _fits(self, candidate: Candidate) -> bool:
-        if candidate.host.full and self._host_missing(candidate) > 0:
+        if candidate.host_bytes and self._host_missing(candidate) > 0:
             return False
         return (
-            candidate.device.largest * candidate.pieces <= self._least_device
+            candidate.largest_shard * candidate.pieces <= self._least_device
             or np.sort(self._places(candidate))[-self._most_sites(candidate) :].sum()
             >= candidate.pieces
         )
@@ -62,21 +62,21 @@ class MemoryFit:
 
     def _places(self, candidate: Candidate) -> Ints:
         """How many pieces each rank, host or world can hold."""
-        needs = candidate.device.by_rank()
+        needs = candidate.bytes_by_rank(DEVICE)
         copies = self._sites(candidate) // np.maximum(needs, 1)
         return np.asarray(np.where(needs > 0, copies, candidate.pieces).min(axis=1))
 
     def _device_missing(self, candidate: Candidate) -> int:
         sites = self._most_sites(candidate)
-        stacked = candidate.device.by_rank() * -(-candidate.pieces // sites)
+        stacked = candidate.bytes_by_rank(DEVICE) * -(-candidate.pieces // sites)
         missing = np.sort((stacked - self._sites(candidate)).max(axis=1))
         return int(missing[min(candidate.pieces, sites) - 1])
 
     def _host_missing(self, candidate: Candidate) -> int:
-        missing = candidate.host.total * candidate.pieces - self._all_hosts
+        missing = candidate.host_bytes * candidate.pieces - self._all_hosts
         if candidate.span <= self._local:
             stacked = (
                 -(-candidate.pieces // self._most_sites(candidate)) if candidate.rank_rules else 1
             )
-            return max(missing, candidate.host.total * stacked - self._largest_host)
+            return max(missing, candidate.host_bytes * stacked - self._largest_host)
         return missing

@@ -1,7 +1,7 @@
 """Groups alike tables, and gives each group the candidates that are worth a search."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -176,17 +176,11 @@ def drop_equivalent_types(
     menus: Sequence[Menu],
     cluster: Cluster,
     ruled: bool,
-    *,
-    kept_types: Collection[str] = (),
-    keep_cached: bool = False,
 ) -> None:
-    """Drops a candidate when a simpler type gives the same shards, or plainly better ones.
-
-    Each type has a cache of its own, so a cached equivalent can spare its rows the padding.
-    """
+    """Drops a candidate when a simpler type gives the same shards, or plainly better ones."""
     # A candidate that depends on others may need them in its own type, and not an equivalent.
     # Where no rule limits types, a table with empty shards can usually take one that needs nobody.
-    wanted = set(kept_types) | {
+    wanted = {
         candidate.sharding_type
         for menu in menus
         for candidate in menu.candidates
@@ -199,7 +193,6 @@ def drop_equivalent_types(
             candidate
             for candidate in menu.candidates
             if candidate.sharding_type in wanted
-            or (keep_cached and candidate.cache_column)
             or offered.isdisjoint(_simpler(candidate.option, candidate.pieces, one_host))
         ]
 

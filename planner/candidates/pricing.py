@@ -3,28 +3,37 @@
 import gc
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
-from itertools import chain
+from functools import lru_cache
+from itertools import chain, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from constraints.vocabulary import ROW_SPLIT_TYPES, ShardingType
-from planner.candidates.candidate import Blocks, Candidate
+from planner.candidates.candidate import CACHE_COLUMN, DEVICE, HOST, TIME, Candidate
 from planner.candidates.legal import Option, Request, must_reach_every_rank
 from planner.cost.batch import ShardBatch, ShardKind, block_heats
 from planner.cost.memory import kernel_group, shard_memory
 from planner.cost.time import shard_times
-from planner.problem.arrays import Ints
+from planner.problem.arrays import Floats, Ints
 from planner.problem.problem import Cluster, for_each
 from planner.problem.traits import Traits
 
 BY_ROWS_WITH_MEAN, NOT_BY_ROWS = 1, 0
-# The distinct rows and heats of a table's row blocks, and which of them each block has.
-_Uneven = tuple[list[tuple[int, float]], Ints]
+
+
+class _RowBlocks(NamedTuple):
+    """How the rows of one piece are split among its ranks."""
+
+    # The rows and the heat of each distinct block.
+    distinct: list[tuple[int, float]]
+    # Which block each rank holds, and how many ranks hold each block.
+    of_rank: Ints
+    counts: list[int]
 
 
 def speed_classes(cluster: Cluster) -> list[int]:
-    """For each host, the index into `Candidate.ms`."""
+    """For each host, its index among the distinct speeds of `Candidate.costs`."""
     distinct = list(dict.fromkeys(cluster.host_speeds))
     return [distinct.index(speeds) for speeds in for_each(cluster.host_speeds, cluster.hosts)]
 
@@ -32,11 +41,6 @@ def speed_classes(cluster: Cluster) -> list[int]:
 def needs_companion(rows: int, span: int, cluster: Cluster) -> bool:
     """Whether a row block is empty on a CPU. Only FBGEMM's CPU kernels mind that."""
     return cluster.device == "cpu" and -(-rows // span) * (span - 1) >= rows
-
-
-@cache
-def _no_bytes(span: int) -> Blocks:
-    return Blocks(span, span, 0, 0, 0)
 
 
 @contextmanager
@@ -58,46 +62,29 @@ def priced(
     if not any(options):
         return [[] for _ in requests]
     kinds: list[ShardKind] = []
-    starts = []
-    # By start, where ids fall unevenly: the kind of each row block.
-    spreads: dict[int, Ints] = {}
+    splits: list[_RowBlocks] = []
     for index, (request, offered) in enumerate(zip(requests, options, strict=True)):
-        rows = request.traits.rows
-        types = {option.sharding_type for option in offered} if request.traits.skew else ()
-        uneven = {kind: _uneven_blocks(request.traits, kind, cluster.span(kind)) for kind in types}
+        types = {option.sharding_type for option in offered}
+        split = {kind: _row_blocks(request.traits, kind, cluster.span(kind)) for kind in types}
         for kind, kernel, width, factor in offered:
-            block = -(-rows // cluster.span(kind)) if kind in ROW_SPLIT_TYPES else rows
-            sizes = (block, rows % block, 0) if kind in ROW_SPLIT_TYPES else (rows,)
-            starts.append(len(kinds))
-            kinds += [ShardKind(index, kind, kernel, size, width, 1.0, factor) for size in sizes]
-            if found := uneven.get(kind):
-                distinct, inverse = found
-                spreads[starts[-1]] = inverse + len(kinds)
-                kinds += [ShardKind(index, kind, kernel, n, width, h, factor) for n, h in distinct]
+            splits.append(split[kind])
+            for rows, heat in split[kind].distinct:
+                kinds.append(ShardKind(index, kind, kernel, rows, width, heat, factor))
+    costs = _costs(ShardBatch(kinds, [request.traits for request in requests], cluster))
 
-    batch = ShardBatch(kinds, [request.traits for request in requests], cluster)
-    classes = speed_classes(cluster)
-    hosts = [np.array([classes.index(speed)]) for speed in range(max(classes) + 1)]
-    by_speed = np.array([shard_times(batch, host).total for host in hosts])
-    times = zip(*by_speed[:, starts].tolist(), strict=True)
-    memory = shard_memory(batch)
-    device, host, column = (
-        part.tolist() for part in (memory.device, memory.host, memory.cache_column)
+    edges = np.cumsum([0, *(len(split.counts) for split in splits)])
+    counts = np.array([count for split in splits for count in split.counts])
+    sizes = (
+        np.add.reduceat(costs[:, 0, DEVICE] * counts, edges[:-1]).tolist(),
+        np.add.reduceat(costs[:, 0, HOST] * counts, edges[:-1]).tolist(),
+        np.maximum.reduceat(costs[:, 0, DEVICE], edges[:-1]).tolist(),
     )
-
-    def blocks(sizes: list[int], start: int, span: int) -> Blocks:
-        shard = kinds[start]
-        if not sizes[start]:
-            return _no_bytes(span)
-        if shard.sharding_type not in ROW_SPLIT_TYPES:
-            return Blocks(span, span, sizes[start], 0, 0)
-        full_count = requests[shard.table].traits.rows // shard.rows
-        return Blocks(span, full_count, sizes[start], sizes[start + 1], sizes[start + 2])
-
     candidates: list[list[Candidate]] = [[] for _ in requests]
-    for start, ms, option in zip(starts, times, chain.from_iterable(options), strict=True):
-        index, (kind, kernel, width, factor) = kinds[start].table, option
-        request, span = requests[index], cluster.span(kind)
+    for option, blocks, (first, end), device, host, largest in zip(
+        chain.from_iterable(options), splits, pairwise(edges.tolist()), *sizes, strict=True
+    ):
+        index, (kind, kernel, width, factor) = kinds[first].table, option
+        request, span = requests[index], len(blocks.of_rank)
         table = request.traits
         exchanged = must_reach_every_rank(table, cluster, kind)
         candidates[index].append(
@@ -109,10 +96,11 @@ def priced(
                 load_factor=factor,
                 pieces=table.dim // width,
                 span=span,
-                ms=ms,
-                device=blocks(device, start, span),
-                host=blocks(host, start, span),
-                cache_column=blocks(column, start, span) if column[start] else None,
+                costs=costs[first:end],
+                blocks=blocks.of_rank,
+                device_bytes=int(device),
+                host_bytes=int(host),
+                largest_shard=int(largest),
                 group=kernel_group(table, kind, kernel, width),
                 position=request.position,
                 shared_setting=_shared_setting(request, option),
@@ -123,28 +111,39 @@ def priced(
                 rank_rules=request.rank_rules,
             )
         )
-        if start in spreads:
-            last, spread = candidates[index][-1], spreads[start]
-            last.block_ms = by_speed[:, spread]
-            last.ms = tuple(last.block_ms.max(axis=1).tolist())
-            last.device = _with_sizes(last.device, memory.device[spread])
-            last.host = _with_sizes(last.host, memory.host[spread])
     return candidates
 
 
-def _uneven_blocks(table: Traits, kind: ShardingType, span: int) -> _Uneven | None:
+def _costs(batch: ShardBatch) -> Floats:
+    """`Candidate.costs` for each shard of the batch."""
+    classes, memory = speed_classes(batch.cluster), shard_memory(batch)
+    costs = np.empty((len(batch.kinds), max(classes) + 1, CACHE_COLUMN + 1))
+    for speed in range(max(classes) + 1):
+        costs[:, speed, TIME] = shard_times(batch, np.array([classes.index(speed)])).by_activity.T
+        costs[:, speed, DEVICE:] = np.transpose([memory.device, memory.host, memory.cache_column])
+    return costs
+
+
+def _row_blocks(table: Traits, kind: ShardingType, span: int) -> _RowBlocks:
+    if kind not in ROW_SPLIT_TYPES:
+        return _RowBlocks([(table.rows, 1.0)], _runs((span,)), [span])
+    block = -(-table.rows // span)
     if (heats := block_heats(table, kind, span)) is None:
-        return None
-    heights = np.diff(np.minimum(table.rows, np.arange(span + 1) * -(-table.rows // span)))
+        full, rest = divmod(table.rows, block)
+        runs = [(block, full), (rest, int(rest > 0)), (0, span - full - (rest > 0))]
+        counts = [count for _, count in runs if count]
+        return _RowBlocks([(rows, 1.0) for rows, n in runs if n], _runs(tuple(counts)), counts)
+    heights = np.diff(np.minimum(table.rows, np.arange(span + 1) * block))
     # Complex numbers are pairs that numpy sorts quickly.
-    distinct, inverse = np.unique(heights + 1j * heats, return_inverse=True)
-    return [(int(block.real), block.imag) for block in distinct.tolist()], inverse
+    pairs, of_rank = np.unique(heights + 1j * heats, return_inverse=True)
+    distinct = [(int(pair.real), pair.imag) for pair in pairs.tolist()]
+    return _RowBlocks(distinct, of_rank, np.bincount(of_rank).tolist())
 
 
-def _with_sizes(even: Blocks, sizes: Ints) -> Blocks:
-    if not (even.full or sizes.any()) or np.array_equal(even.by_rank(), sizes):
-        return even
-    return even._replace(full=int(sizes[: even.full_count].min()), uneven=sizes)
+@lru_cache(4096)
+def _runs(counts: tuple[int, ...]) -> Ints:
+    """So many zeros, then ones, and so on. Most tables share one such array."""
+    return np.repeat(np.arange(len(counts)), counts)
 
 
 def _shared_setting(request: Request, option: Option) -> tuple[Hashable, int] | None:

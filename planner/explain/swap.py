@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from constraints.rule import apart_labels
-from planner.candidates.candidate import Candidate
+from planner.candidates.candidate import DEVICE, TIME, Candidate
 from planner.candidates.legal import Request
 from planner.candidates.pricing import speed_classes
-from planner.cost.calibrated import fixed_ms
+from planner.cost.calibrated import contention, fixed_ms
+from planner.cost.phases import Phase, phases_of
 from planner.cost.usage import Usage, usage_of
 from planner.explain.neighbours import Neighbours
 from planner.problem.arrays import Bools, Floats, Ints
@@ -17,6 +18,7 @@ from planner.problem.result import Placement, Result
 
 # Added to a site's milliseconds, so that it is taken only when no other is left.
 _NO_ROOM, _BARRED = 1e9, 1e12
+_TIE_BREAK = 1e-3
 
 
 class Swap(NamedTuple):
@@ -40,7 +42,8 @@ class Rest:
         self._cluster = cluster = result.problem.cluster
         self._neighbours = Neighbours(result, requests, index)
         others = usage.tables != index
-        self._ms = usage.by_rank(usage.times.total * others)
+        own = usage_of([result.placements[index]], [self._request.traits], cluster).phase_ms
+        self._phase_ms = {phase: ms - own.get(phase, 0) for phase, ms in usage.phase_ms.items()}
         self._device = usage.by_rank(usage.memory.device * others)
         self._host = self._by_host(usage.by_rank(usage.memory.host * others))
         self._device_room = np.array(cluster.usable_device_bytes())
@@ -81,10 +84,12 @@ class Rest:
         return swap
 
     def _alone(self, placement: Placement) -> tuple[Usage, float]:
-        """With the fixed time that it adds, which is none for a type that others use."""
+        """The table's own usage, and what it adds to the fixed time of every rank."""
         table, kind = self._request.traits, placement.sharding_type
         added_ms = 0.0 if kind in self._types else fixed_ms(self._cluster, kind, table.sequence)
-        return usage_of([placement], [table], self._cluster), added_ms
+        usage = usage_of([placement], [table], self._cluster)
+        mean_ms = float(usage.times.total.sum()) / usage.world_size
+        return usage, added_ms + contention(self._cluster) * mean_ms
 
     def _with(self, placement: Placement) -> Swap:
         usage, added_ms = self._alone(placement)
@@ -96,13 +101,17 @@ class Rest:
         fits &= (host <= np.maximum(self._host_room, self._host)).all()
         on_cpu = self._cluster.device == "cpu"
         used, room = (host, self._host_room) if on_cpu else (device, self._device_room)
+        phases = (
+            np.max(self._phase_ms.get(phase, 0) + usage.phase_ms.get(phase, 0))
+            for phase in {**self._phase_ms, **usage.phase_ms}
+        )
         return Swap(
             ranks=placement.ranks,
             shard_ms=float(ms.max()),
             total_ms=float(ms.sum()),
             device_bytes=int(memory.device.sum()),
             host_bytes=int(memory.host.sum()),
-            step_ms=float((self._ms + usage.by_rank(ms)).max()) + self._fixed_ms + added_ms,
+            step_ms=float(sum(phases)) + self._fixed_ms + added_ms,
             fullest_share=float((used / np.maximum(room, 1)).max()),
             obstacle=None if fits else "no room beside the others",
         )
@@ -111,10 +120,16 @@ class Rest:
         """Pieces are equal, so the best sites are those where a next piece would end soonest."""
         span, pieces, cluster = candidate.span, candidate.pieces, self._cluster
         nth = np.arange(1, pieces + 1)
-        piece_ms = np.array(candidate.ms)[self._speeds]
-        if candidate.block_ms is not None:
-            piece_ms = candidate.block_ms[self._speeds, np.arange(cluster.world_size) % span]
-        ends = (self._ms[:, None] + piece_ms[:, None] * nth).reshape(-1, span, pieces).max(axis=1)
+        piece_ms: dict[Phase, Floats] = {}
+        phases = phases_of(self._request.traits, candidate.sharding_type)
+        for phase, ms in zip(phases, candidate.costs_by_rank(self._speeds)[:, TIME].T, strict=True):
+            piece_ms[phase] = piece_ms.get(phase, 0) + ms
+        ends = np.zeros((cluster.world_size // span, pieces))
+        for phase, ms in piece_ms.items():
+            others = self._phase_ms.get(phase, np.zeros_like(ms))
+            end = (others[:, None] + ms[:, None] * nth).reshape(-1, span, pieces).max(axis=1)
+            # Time within the phase's slowest rank is free, and only breaks ties.
+            ends += np.maximum(end, others.max()) + _TIE_BREAK * end
         allowed = self._open & np.isin(
             np.arange(cluster.world_size), list(self._neighbours.cover(candidate))
         )
@@ -131,11 +146,11 @@ class Rest:
         """How many pieces each site has room for."""
         span, local = candidate.span, self._cluster.local_world_size
         free = (self._device_room - self._device).reshape(-1, span)
-        needs = candidate.device.by_rank()
+        needs = candidate.bytes_by_rank(DEVICE)
         copies = np.where(needs > 0, free // np.maximum(needs, 1), candidate.pieces).min(axis=1)
-        if candidate.host.full and span <= local:
+        if candidate.host_bytes and span <= local:
             # Deals each host's room out among its sites, those with the most device room first.
-            on_host, sites = (self._host_room - self._host) // candidate.host.total, local // span
+            on_host, sites = (self._host_room - self._host) // candidate.host_bytes, local // span
             turn = np.argsort(-copies.reshape(-1, sites), axis=1, kind="stable").argsort(axis=1)
             copies = np.minimum(copies, ((on_host[:, None] + sites - 1 - turn) // sites).ravel())
         return np.asarray(copies, np.int64)

@@ -4,56 +4,72 @@ import copy
 import math
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from ortools.sat.python import cp_model
 
 from constraints.errors import InputError, TimeLimitError
 from planner.problem.options import SolveOptions
-from planner.solver.parameters import checked_as_text
-from planner.solver.tuning import RATES
+from planner.solver.cp_sat_options import checked_as_text
+from planner.solver.parameters import Parameters
 
 _SIGNAL_POLL_SECONDS = 0.1
 _MOST_SET_ASIDE = _SHARE_FOR_BOUNDS = 0.3
+# Work in CP-SAT's deterministic seconds, at rates that make a unit take about equally long.
+_WORK_OF_CALL, _WORK_OF_CELL = 2e-6, 3e-9
+# CP-SAT's own count leaves out loading a model, and is low for variables with wide domains.
+_WORK_OF_VARIABLE, _WORK_OF_CONFLICT = 2e-5, 2e-5
 
 SOLVED = (cp_model.OPTIMAL, cp_model.FEASIBLE)
-# For small models, on which a thorough presolve costs more than it saves.
-LIGHT = {"symmetry_level": 0, "cp_model_probing_level": 0, "max_presolve_iterations": 1}
 
 
 class Engine:
-    def __init__(self, options: SolveOptions, progress: Callable[[float, float], None]) -> None:
-        """`progress` is called often, with the best cost and the bound so far."""
-        self.options = options
+    """The options, the clock and the count of work that all searches of one call share."""
+
+    def __init__(
+        self,
+        options: SolveOptions,
+        progress: Callable[[float, float], None],
+        parameters: Parameters,
+        deadline: float | None = None,
+    ) -> None:
+        """`progress` is called often, with the best cost and the bound so far.
+
+        `deadline` is on the clock of `time.monotonic()`, and defaults to `time_limit` from now.
+        """
+        self.options, self.parameters = options, parameters
         self.work = 0.0
         # Whether the clock has ended the search, and whether it has ended a part of it early.
         self.cut_short = self.hurried = False
-        # By kind of step: a factor on its work, which all searches of a job learn together.
-        self.favour: dict[str, float] = defaultdict(lambda: 1.0)
         self._most_work = math.inf
-        self._deadline = time.monotonic() + options.time_limit
+        now = time.monotonic()
+        self._deadline = now + options.time_limit if deadline is None else deadline
+        self._seconds = self._deadline - now
         self._user_parameters = checked_as_text(options.solver)
         self._progress, self._figures = progress, (math.inf, 0.0)
 
     def for_any_plan(self, work: float) -> "Engine":
-        """One that is content with the first plan, and out of time once it has spent `work`."""
+        """A copy that is content with the first plan, and out of time once it has spent `work`."""
         brief = copy.copy(self)
         brief.options = self.options.model_copy(update={"gap": 1.0})
         brief.work, brief._most_work = 0.0, work
         return brief
 
-    def with_less_effort(self, share: float) -> "Engine":
-        """One with a share of the effort, whose search nobody is shown."""
+    def for_side_search(self) -> "Engine":
+        """A copy with a share of the effort, whose figures are not shown as progress."""
         brief = copy.copy(self)
-        changes = {"effort": self.options.effort * share, "gap": max(self.options.gap, 0.02)}
-        brief.options = self.options.model_copy(update=changes)
+        effort = self.options.effort * self.parameters.side_effort
+        brief.options = self.options.model_copy(update={"effort": effort})
+        turn, work = self.parameters.turn // 4, self.parameters.master_work / 2
+        brief.parameters = replace(self.parameters, turn=turn, master_work=work)
         brief.work, brief._progress = 0.0, lambda *_: self._progress(*self._figures)
         return brief
 
-    def charge(self, work: float) -> None:
-        self.work += work
+    def charge(self, calls: float, cells: float = 0) -> None:
+        """Counts the work of so many calls to numpy, over so many array items in all."""
+        self.work += calls * _WORK_OF_CALL + cells * _WORK_OF_CELL
 
     def report(self, cost_ms: float, bound_ms: float) -> None:
         self._figures = (cost_ms, bound_ms)
@@ -67,12 +83,12 @@ class Engine:
 
     def set_aside(self, seconds: float) -> None:
         """For what must follow the search."""
-        self._deadline -= min(seconds, self.options.time_limit * _MOST_SET_ASIDE)
+        self._deadline -= min(seconds, self._seconds * _MOST_SET_ASIDE)
 
     def must_hurry(self) -> bool:
         """Whether only the share of the time is left that the last bounds need."""
         left = self._deadline - time.monotonic()
-        self.hurried = self.hurried or left < self.options.time_limit * _SHARE_FOR_BOUNDS
+        self.hurried = self.hurried or left < self._seconds * _SHARE_FOR_BOUNDS
         return self.hurried
 
     def stop_if_late(self) -> None:
@@ -89,24 +105,25 @@ class Engine:
     def run(
         self, model: cp_model.CpModel, work: float, **tuning: Any
     ) -> tuple[cp_model.CpSolver, cp_model.CpSolverStatus]:
+        """Solves a model. `tuning` has CP-SAT parameters, which the user's own override."""
         solver = cp_model.CpSolver()
         parameters = solver.parameters
+        parameters.random_seed = self.options.seed
         for name, value in tuning.items():
             setattr(parameters, name, value)
-        parameters.max_number_of_conflicts = int(work / RATES.conflict)
+        parameters.max_number_of_conflicts = int(work / _WORK_OF_CONFLICT)
         parameters.merge_text_format(self._user_parameters)
         parameters.max_deterministic_time = work
         parameters.max_time_in_seconds = max(0.0, self._deadline - time.monotonic())
         parameters.num_workers = self.options.workers
-        parameters.random_seed = self.options.seed
         parameters.catch_sigint_signal = False
         status = _solve_interruptibly(solver, model, lambda: self._progress(*self._figures))
         if status == cp_model.MODEL_INVALID:
             if self._user_parameters:
                 raise InputError(f"CP-SAT refused SolveOptions.solver: {solver.solution_info()}")
             raise AssertionError(f"invalid CP-SAT model: {solver.solution_info()}")
-        self.charge(max(solver.deterministic_time, solver.num_conflicts * RATES.conflict))
-        self.charge(RATES.model + RATES.variable * len(model.proto.variables))
+        self.work += max(solver.deterministic_time, solver.num_conflicts * _WORK_OF_CONFLICT)
+        self.work += _WORK_OF_VARIABLE * len(model.proto.variables)
         if status not in (cp_model.OPTIMAL, cp_model.INFEASIBLE):
             self.out_of_time()
         return solver, status

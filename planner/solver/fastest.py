@@ -1,22 +1,24 @@
-"""The fastest plans of a problem. It goes from the plainest candidates to all of them."""
+"""The fastest plan of a problem. The search goes from its plainest candidates to all of them."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from constraints.errors import Conflict, TimeLimitError
+from constraints.vocabulary import ShardingType
+from planner.candidates.conflicts import packing_conflict
 from planner.cost.calibrated import offload_margin, prices_narrow_columns
+from planner.problem.problem import Problem
 from planner.solver.engine import Engine
-from planner.solver.portfolio import Portfolio
-from planner.solver.race import Aim, Solved
-from planner.solver.tuning import TUNING
-from planner.solver.variant import Key, Variant, conflicts_by_type
-from planner.solver.whole_job import solve_alone
+from planner.solver.export import solve_alone
+from planner.solver.search import LOG, Search
+from planner.solver.solution import Solution
+from planner.solver.variant import Variant
 
 
 class NoPlanError(Exception):
-    """Proven. `limits` says what the problem runs into, and not yet which rules take part."""
+    """It is proven that there is no plan. `limits` says what the problem runs into."""
 
     def __init__(self, limits: Sequence[Conflict]) -> None:
         self.limits = list(limits)
@@ -27,89 +29,167 @@ class GaveUpError(Exception):
 
 
 class Fastest(NamedTuple):
-    plans: list[Solved]
-    lower_bound_ms: float
+    # The best plan with its margins, and a variant that has its candidates.
+    best: Solution
+    variant: Variant
+    # The plan with the shortest step, which the margins may have passed over.
+    fastest: Solution
+    bound_ms: float
 
-    @property
-    def step_ms(self) -> float:
-        return min(plan.step_ms for plan in self.plans)
 
-
-def fastest_plans(
-    whole: Variant, engine: Engine, familiar: Collection[Key] = (), until_proven: bool = True
+def fastest_plan(
+    whole: Variant, engine: Engine, until_proven: bool = True, cutoff_ms: float = math.inf
 ) -> Fastest:
-    """`familiar` is a set of types that is worth a search even if it is not the fastest."""
-    portfolio, bound_ms, conflicts = Portfolio(engine), math.inf, {}
+    """Unless `until_proven`, it soon gives up on a job for which it finds no plan."""
+    found, bound_ms, conflicts = list[Fastest](), math.inf, {}
     for kind, variant in whole.by_type().items():
         try:
-            if engine.options.search == "cp-sat":
-                bound_ms = min(bound_ms, solve_alone(portfolio, variant))
-            else:
-                bound_ms = min(
-                    bound_ms, _search_ever_more(portfolio, variant, familiar, until_proven)
-                )
-        except TimeLimitError:
-            if not portfolio.plans:
+            found.append(_by_stages(variant, engine, until_proven, cutoff_ms))
+            bound_ms = min(bound_ms, found[-1].bound_ms)
+        except NoPlanError as proof:
+            conflicts[kind] = proof.limits[0]
+        except (GaveUpError, TimeLimitError) as error:
+            if not found and isinstance(error, TimeLimitError):
                 raise
             bound_ms = 0.0
-        if portfolio.conflict:
-            conflicts[kind] = portfolio.conflict
-    if not portfolio.plans:
-        if bound_ms == math.inf:
-            raise NoPlanError(conflicts_by_type(whole.problem, conflicts))
-        raise engine.time_limit_error() if engine.out_of_time() else GaveUpError
-    fastest = Fastest(portfolio.plans, bound_ms)
-    return fastest._replace(lower_bound_ms=min(bound_ms, fastest.step_ms))
+    if not found:
+        raise GaveUpError if not bound_ms else NoPlanError(_by_type(whole.problem, conflicts))
+    best = min(found, key=lambda one: one.best.ms_with_margins)
+    fastest = min((one.fastest for one in found), key=lambda one: one.step_ms)
+    return best._replace(fastest=fastest, bound_ms=min(bound_ms, fastest.step_ms))
 
 
-def _search_ever_more(
-    portfolio: Portfolio, whole: Variant, familiar: Collection[Key], until_proven: bool
-) -> float:
-    """Without offloading, then with narrow columns, then with offloading. Gives a bound on all.
+def _by_stages(whole: Variant, engine: Engine, until_proven: bool, cutoff_ms: float) -> Fastest:
+    """Searches each stage in turn until one has a plan, and then tries offloading on top of that.
 
     So a job that may offload first gets the very search of one that may not. torchrec's formulas
-    let narrow columns go almost free, so under them those are only a last resort.
+    let narrow columns go almost free, so under them those come only where nothing else fits.
     """
-    cluster, known = whole.problem.cluster, len(portfolio.plans)
-    narrow = prices_narrow_columns(cluster)
-    may_offload = whole.may_offload()
-    # By the number of candidates, since equal numbers mean an equal search.
-    bounds: dict[int, float] = {}
-    bound_ms, enough_ms, had_narrow = math.inf, math.inf, False
-    fits_resident = False
-    for offloads, last_resort in ((False, False), (False, True), (True, False), (True, True)):
-        found, last = len(portfolio.plans) > known, offloads and last_resort
-        if (last_resort and found and not narrow) or (
-            offloads and not last_resort and found and narrow
-        ):
+    narrow = prices_narrow_columns(whole.problem.cluster)
+    stages = [
+        replace(whole, offloads=offloads, narrow=is_narrow)
+        for offloads in sorted({False, whole.offloads})
+        for is_narrow in sorted({narrow, True})
+    ]
+    # Each type has a cache of its own, so a twin can save the padding that overfills a device.
+    stages.append(replace(stages[-1], twins=True))
+    if engine.options.search == "cp-sat":
+        usual = replace(whole, twins=True)
+        stages = [usual.offloading_too(), replace(usual, narrow=True)]
+    tried, conflict = dict[int, bool](), None
+    for variant in stages:
+        engine.stop_if_late()
+        # Equal sizes mean equal candidates. Only the last search goes on until it has a verdict.
+        until_found = until_proven and variant is stages[-1]
+        if variant.size in tried and (tried[variant.size] or not until_found):
             continue
-        portfolio.engine.stop_if_late()
-        variant = replace(
-            whole,
-            offloads=offloads and whole.offloads,
-            last_resort=last_resort,
-            equivalent_caches=not found,
+        if conflict := variant.evident_conflict():
+            continue
+        LOG.debug(
+            "%s offloading, %d candidates", "with" if variant.offloads else "without", variant.size
         )
-        resident = variant.offloads and fits_resident
-        if resident:
-            variant = variant.offloading_too()
-        menus = variant.menus()
-        size = sum(len(menu.tables) * len(menu.candidates) for menu in menus)
-        gave_up = last and not found and bounds.get(size, math.inf) < math.inf
-        if size not in bounds or gave_up or not all(menu.candidates for menu in menus):
-            gain = offload_margin(cluster) if resident else TUNING.least_narrow_gain * narrow
-            is_widest = offloads or not may_offload
-            is_last = is_widest and (last_resort or not narrow)
-            aim = Aim(enough_ms, is_widest, max(gain, TUNING.least_gain), is_last)
-            bounds[size] = portfolio.search(
-                variant, aim, until_proven and last, () if found else familiar
+        if engine.options.search == "cp-sat":
+            best, bound_ms = solve_alone(variant, engine)
+            if best:
+                return Fastest(best, variant, best, bound_ms)
+        else:
+            search, is_widest = (
+                Search(variant.space, engine, cutoff_ms=cutoff_ms),
+                variant.offloads == whole.offloads,
             )
-        # A bound that holds for all of an earlier variant's candidates replaces that one's.
-        covered = last_resort or not had_narrow
-        bound_ms = bounds[size] if covered or bound_ms == math.inf else min(bound_ms, bounds[size])
-        if len(portfolio.plans) > known:
-            best_ms = min(plan.step_ms for plan in portfolio.plans)
-            enough_ms = min(enough_ms, best_ms if found else bounds[size])
-            had_narrow |= last_resort
-            fits_resident |= not offloads
-    return bound_ms
+            search.run(until_found, last=is_widest)
+            if search.found.best:
+                return (
+                    _bounded(variant, search, cutoff_ms)
+                    if is_widest
+                    else _with_offloading(variant, search, engine)
+                )
+            bound_ms = search.found.bound_ms
+        if cutoff_ms < math.inf:
+            break
+        tried[variant.size] = bound_ms == math.inf
+        if tried[variant.size]:
+            conflict = packing_conflict(variant.problem, variant.menus)
+    if conflict is None:
+        raise engine.time_limit_error() if engine.out_of_time() else GaveUpError
+    raise NoPlanError([conflict])
+
+
+def _bounded(variant: Variant, search: Search, cutoff_ms: float = math.inf) -> Fastest:
+    """The outcome of a search that has a plan. One with a cutoff only wants to know the plan."""
+    if cutoff_ms == math.inf:
+        search.prove()
+    found = search.found
+    assert found.best
+    assert found.fastest
+    return Fastest(found.best, variant, found.fastest, found.bound_ms)
+
+
+def _with_offloading(resident: Variant, search: Search, engine: Engine) -> Fastest:
+    """Moving a cold table to its host can let hot ones spread out. The bound must cover that."""
+    variant, best = resident.offloading_too(), search.found.best
+    assert best
+    try:
+        engine.stop_if_late()
+        if variant.size == resident.size:
+            return _bounded(resident, search)
+    except TimeLimitError:
+        return _bounded(resident, search)._replace(bound_ms=0.0)
+    LOG.debug("with offloading, %d candidates", variant.size)
+    wider = Search(variant.space, engine, start=best, cuts=search.selector.cuts)
+    wider.found.fastest = search.found.fastest
+    wider.prove()
+    gain = max(offload_margin(variant.problem.cluster), engine.parameters.least_gain)
+    if wider.found.bound_ms * (1 + gain) < best.step_ms or wider.can_settle:
+        wider.run()
+    return _bounded(variant, wider, 0.0)
+
+
+def evident_limits(whole: Variant, thorough: bool) -> list[Conflict]:
+    """What plainly rules out a plan, if anything. Only if `thorough` are narrow columns tried."""
+    return _unless_one_works(replace(whole, narrow=thorough, twins=True), Variant.evident_conflict)
+
+
+def proven_limits(whole: Variant, engine: Engine) -> list[Conflict]:
+    """What rules out a plan, or nothing once one is found. Raises `TimeLimitError` if neither."""
+
+    def conflict_of(usual: Variant) -> Conflict | None:
+        for variant in (usual, replace(usual, narrow=True, twins=True)):
+            if conflict := variant.evident_conflict():
+                continue
+            search = Search(variant.space, engine)
+            search.run(until_found=variant.narrow)
+            if search.found.best:
+                return None
+            if search.found.bound_ms < math.inf:
+                engine.stop_if_late()
+            conflict = packing_conflict(variant.problem, variant.menus)
+        return conflict
+
+    return _unless_one_works(whole, conflict_of)
+
+
+def _unless_one_works(
+    whole: Variant, conflict_of: Callable[[Variant], Conflict | None]
+) -> list[Conflict]:
+    conflicts = {}
+    for kind, variant in whole.fully_opened().by_type().items():
+        if (conflict := conflict_of(variant)) is None:
+            return []
+        conflicts[kind] = conflict
+    return _by_type(whole.problem, conflicts)
+
+
+def _by_type(problem: Problem, conflicts: Mapping[ShardingType | None, Conflict]) -> list[Conflict]:
+    """Where types may not mix, says what each of them runs into."""
+    if len(conflicts) == 1:
+        return list(conflicts.values())
+    by_hardware = not all(supported.mix_types for supported in problem.cluster.supported)
+    who = repr(problem.cluster.name) if by_hardware else "`use`"
+    return [
+        *(
+            Conflict(f"With all tables {kind}: {one}", **vars(one))
+            for kind, one in conflicts.items()
+        ),
+        Conflict(f"{who} does not let sharding types mix."),
+    ]

@@ -1,6 +1,6 @@
 """Opens opt-in choices where a job needs them, and says what opening them would gain."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
@@ -10,12 +10,10 @@ from constraints.warning import Remark
 from planner.candidates.legal import caveat_for
 from planner.candidates.menus import requests_of
 from planner.solver.engine import Engine
-from planner.solver.fastest import Fastest, GaveUpError, NoPlanError, fastest_plans
+from planner.solver.fastest import Fastest, GaveUpError, NoPlanError, fastest_plan
 from planner.solver.policies.previous_plan import PreviousPlan
-from planner.solver.space import Choice, Space
-from planner.solver.state import State
-from planner.solver.tuning import TUNING
-from planner.solver.variant import Key, Variant
+from planner.solver.solution import Solution
+from planner.solver.variant import Variant
 
 # The types that torchrec runs every day are opened first.
 _STAGES = (frozenset(SHARDING_TYPES) - {"grid_shard"}, frozenset(SHARDING_TYPES))
@@ -32,10 +30,8 @@ def with_previous_opened(whole: Variant, previous: PreviousPlan | None) -> Varia
     return whole.opening(wanted)
 
 
-def fastest_unasked(
-    whole: Variant, engine: Engine, familiar: Collection[Key]
-) -> tuple[Variant, Fastest]:
-    """With as little opened as gives a plan: nothing, then single tables, then all of them."""
+def fastest_with_least_opened(whole: Variant, engine: Engine) -> tuple[Variant, Fastest]:
+    """Opens as few opt-in choices as give a plan: none, then single tables', then all tables'."""
     variant = whole
     for kinds in _STAGES:
         variant = variant.opening(dict.fromkeys(_stuck_tables(variant), kinds))
@@ -43,15 +39,15 @@ def fastest_unasked(
         wider = variant.opening(dict.fromkeys(range(len(whole.traits)), kinds))
         if wider.opened != variant.opened:
             with suppress(NoPlanError, GaveUpError):
-                return variant, fastest_plans(variant, engine, familiar, until_proven=False)
+                return variant, fastest_plan(variant, engine, until_proven=False)
             if not _holds_back(variant):
                 break
         variant = wider
-    return variant, fastest_plans(variant, engine, familiar)
+    return variant, fastest_plan(variant, engine)
 
 
-def needed_warnings(asked: Variant, choices: list[Choice]) -> Iterator[str]:
-    for caveat, tables in _opt_in_choices(asked, choices).items():
+def needed_warnings(asked: Variant, solution: Solution) -> Iterator[str]:
+    for caveat, tables in _opt_in_choices(asked, solution).items():
         labels = [asked.problem.entries[table].label for table in tables]
         yield (
             f"No plan was found without opt-in choices, so these tables take one, although "
@@ -60,28 +56,21 @@ def needed_warnings(asked: Variant, choices: list[Choice]) -> Iterator[str]:
 
 
 def gain_remarks(variant: Variant, fastest: Fastest, engine: Engine) -> Iterator[Remark]:
-    """A short search with everything opened, unless a bound shows it to be pointless."""
-    brief, fastest_ms = engine.with_less_effort(TUNING.opt_in_effort), fastest.step_ms
+    """Says what opt-in choices would gain, if a short search with all of them finds much."""
+    brief, fastest_ms = engine.for_side_search(), fastest.fastest.step_ms
     worth_ms = fastest_ms * (1 - _NOTABLE_GAIN)
-    too_large = len(set(variant.traits)) > TUNING.most_tables_for_opt_in
+    too_large = len(set(variant.traits)) > engine.parameters.opt_in_tables
     if brief.out_of_time() or brief.options.search == "cp-sat" or too_large:
         return
+    usual = replace(variant, offloads=any(one.offloaded for one in fastest.best.candidates))
     try:
-        offloads = all(any(c.candidate.offloaded for c in plan.choices) for plan in fastest.plans)
-        if not _holds_back(replace(variant, offloads=offloads)):
+        if not _holds_back(usual):
             return
-        widest = replace(variant.fully_opened(), offloads=offloads)
-        menus, least_fixed_ms = widest.menus(), widest.fixed_ms(()) + min(widest.prices.values())
-        if all(menu.candidates for menu in menus) and (
-            State(Space(menus, widest.problem.cluster), brief).bound_ms >= worth_ms - least_fixed_ms
-        ):
-            return
-        plans = fastest_plans(widest, brief, until_proven=False).plans
+        best = fastest_plan(usual.fully_opened(), brief, False, cutoff_ms=worth_ms).best
     except (NoPlanError, GaveUpError, TimeLimitError):
         return
-    best = min(plans, key=lambda plan: plan.ms_with_margin)
-    if best.step_ms < worth_ms and (caveats := _opt_in_choices(variant, best.choices)):
-        used = {best.choices[t].candidate.sharding_type for ts in caveats.values() for t in ts}
+    if best.step_ms < worth_ms and (caveats := _opt_in_choices(variant, best)):
+        used = {best.candidates[t].sharding_type for own in caveats.values() for t in own}
         names = "|".join(kind for kind in SHARDING_TYPES if kind in used)
         how = f"add {names!r} to use" if variant.problem.use else f"pass use=['*', {names!r}]"
         yield Remark(
@@ -92,8 +81,8 @@ def gain_remarks(variant: Variant, fastest: Fastest, engine: Engine) -> Iterator
 
 
 def _stuck_tables(variant: Variant) -> list[int]:
-    for offloads, last_resort in ((False, False), (True, False), (True, True)):
-        menus = replace(variant, offloads=offloads, last_resort=last_resort).menus(True)
+    for offloads, narrow in ((False, False), (True, False), (True, True)):
+        menus = replace(variant, offloads=offloads, narrow=narrow, twins=True).menus
         if not (stuck := [table for m in menus if not m.candidates for table in m.tables]):
             break
     return stuck
@@ -102,18 +91,14 @@ def _stuck_tables(variant: Variant) -> list[int]:
 def _holds_back(variant: Variant) -> bool:
     """Whether opening adds candidates. On one host grid_shard only repeats row_wise."""
     widest = variant.fully_opened()
-    return widest.opened != variant.opened and _size(widest) != _size(variant)
+    return widest.opened != variant.opened and widest.size != variant.size
 
 
-def _size(variant: Variant) -> int:
-    return sum(len(menu.tables) * len(menu.candidates) for menu in variant.menus())
-
-
-def _opt_in_choices(variant: Variant, choices: list[Choice]) -> dict[str, list[int]]:
+def _opt_in_choices(variant: Variant, solution: Solution) -> dict[str, list[int]]:
     """The tables whose choices the variant holds back, by the reason."""
     problem, found = variant.problem, dict[str, list[int]]()
     requests = requests_of(problem, variant.traits, variant.opened)
-    for table, (request, choice) in enumerate(zip(requests, choices, strict=True)):
-        if caveat := caveat_for(request, problem.cluster, choice.candidate.option):
+    for table, (request, chosen) in enumerate(zip(requests, solution.candidates, strict=True)):
+        if caveat := caveat_for(request, problem.cluster, chosen.option):
             found.setdefault(caveat, []).append(table)
     return found

@@ -1,168 +1,173 @@
-"""The search of one set of candidates: seed, bound, improve and prove, a step at a time.
+"""The search: in each round CP-SAT picks every table's candidate, and a local search places them.
 
-The steps form one fixed sequence. Effort and the clock only say where it ends.
+The logger `planner.solver` writes a line for each round at the level DEBUG.
 """
 
+import logging
 import math
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Hashable, Sequence
+from itertools import count, cycle
 
-from ortools.sat.python import cp_model
+import numpy as np
 
-from planner.candidates.candidate import Menu
-from planner.problem.arrays import Bools, Floats
-from planner.problem.problem import Cluster
-from planner.solver.bounds.column_generation import ColumnGeneration
-from planner.solver.bounds.host_model import HostModel
-from planner.solver.bounds.pooled_model import PooledModel
-from planner.solver.engine import LIGHT, SOLVED, Engine
-from planner.solver.model.model import Model
+from planner.problem.arrays import Ints
+from planner.solver.engine import Engine
+from planner.solver.goal import Goal
+from planner.solver.incumbent import Incumbent
+from planner.solver.local_search import LocalSearch, selection_of
+from planner.solver.master import Cut, Selection
+from planner.solver.model.exact import ExactSolver
+from planner.solver.parameters import Round
+from planner.solver.pooled import least_step_ms, prices_of
+from planner.solver.selector import Selector
+from planner.solver.solution import FLOAT_SLACK, Solution, Starts
 from planner.solver.space import Space
-from planner.solver.state import State
-from planner.solver.steps.first_plan import first_plan_steps, seed_plans
-from planner.solver.steps.lns import NeighbourhoodSearch, solve_whole
-from planner.solver.steps.local_search import LocalSearch
-from planner.solver.steps.seeds import Seeds
-from planner.solver.steps.tie_break import simplify
-from planner.solver.tuning import TUNING
 
-_LOAD_WEIGHT = 0.5
-_WORTH_BISECTING = 0.99
+LOG = logging.getLogger("planner.solver")
+# The LP is solved again once the cutoff has fallen to this share of what it was then.
+_STALE = 0.9
 
 
-def search_steps(state: State) -> Iterator[None]:
-    """Yields after each step, and ends once the state is settled."""
-    seeds = Seeds(state)
-    if not state.found:
-        seed_plans(state, seeds)
-        yield
-    first_plan = first_plan_steps(state, seeds)
-    while state.ceiling_ms == math.inf and not state.settled():
-        next(first_plan, None)
-        yield
-    if not state.settled(exactly=True) and state.prune() <= TUNING.tiny_model:
-        _solve_whole(state, TUNING.tiny_model_work)
-        yield
-    if state.settled():
-        return
-    usable = state.relaxation.promising(state.ceiling_ms)
-    columns = ColumnGeneration(
-        state.space, state.relaxation, usable, state.ceiling_ms, state.bound_ms
-    )
-    pooled_mixes: list[Floats] | None = None
-    local, lns = LocalSearch(state), NeighbourhoodSearch(state)
-    host_bounds = _host_bounds(state, local)
-    faster = partial(Model.minimise_step_and_load, load_weight=_LOAD_WEIGHT)
-    tilt, cycle = max(1.0, state.space.world / TUNING.few_ranks) ** 0.3, 0
-    while not state.settled():
-        scale = state.scale * TUNING.growth**cycle
-        for _, bound_ms in zip(
-            state.steps(TUNING.column_work * scale * (0.5 if state.wants_plans else 1)),
-            columns.bounds,
-            strict=False,
-        ):
-            state.engine.charge(columns.round_work)
-            state.raise_bound(bound_ms)
-        if (
-            pooled_mixes is None
-            and not state.finished()
-            and (columns.converged or state.wants_plans)
-        ):
-            pooled_mixes = _solve_pooled(state, usable)
-        if columns.converged and not state.finished():
-            state.is_bounded = next(host_bounds, True) is True
-        if not (cycle and state.wants_plans):
-            # The first bounds can show that other candidates deserve the work more.
-            yield
-        if not state.wants_plans:
-            continue
-        recipes = seeds.packed(columns.mixes() + (pooled_mixes or []))
-        for _ in zip(state.turn("local", TUNING.local_work * scale), local.steps, strict=False):
-            pass
-        for _, recipe in zip(
-            state.turn("packing", TUNING.packing_work * scale * tilt), recipes, strict=False
-        ):
-            seeds.attempt(recipe)
-        state.prune()
-        if not state.found:
-            next(first_plan, None)
-        for _ in state.turn("lns", TUNING.lns_work * scale / tilt) if state.found else ():
-            scope = lns.around_highest(state.best, state.best.ms)
-            lns.step(state.best, scope, state.best_ms, faster, state.accepts_best)
-        if cycle and not state.finished() and state.prune() <= TUNING.small_model:
-            _solve_whole(state, TUNING.whole_model_work * scale)
-        cycle += 1
-        yield
+class Search:
+    """Looks for the best plan of a space by its goal, and for a bound on the step."""
 
+    def __init__(
+        self,
+        space: Space,
+        engine: Engine,
+        goal: Goal | None = None,
+        start: Solution | None = None,
+        cutoff_ms: float = math.inf,
+        cuts: Sequence[Cut] = (),
+    ) -> None:
+        """`start` is a known plan, of any space. Steps above `cutoff_ms` are of no interest."""
+        self.space, self._engine, self._goal = space, engine, goal or Goal()
+        self.found = Incumbent(space, self._goal, engine, start, cutoff_ms)
+        self.selector = Selector(self.found, self._goal, engine, cuts)
+        self._exact = ExactSolver(self.found, self._goal, engine)
+        self._searches: dict[Hashable, LocalSearch] = {}
+        self._random = np.random.default_rng(engine.options.seed)
+        size = (space.counts.sum() + space.ranks.world) / 100
+        self._scale = max(1.0, size) ** engine.parameters.work_growth
+        self._prices, self._priced_ms = prices_of(space, engine), math.inf
+        self._narrow()
 
-def has_plan(menus: Sequence[Menu], cluster: Cluster, engine: Engine, until_proven: bool) -> bool:
-    """False too where a limited search gave up."""
-    state = State(Space(menus, cluster), engine)
-    for step, _ in enumerate(search_steps(state)):
-        if state.found or (step >= TUNING.limited_steps and not until_proven):
-            break
-    if not state.found and engine.out_of_time():
-        raise engine.time_limit_error()
-    return state.found
+    def run(self, until_found: bool = False, last: bool = True) -> None:
+        """Goes through the rounds until the plan is proven good enough, or the work is spent.
 
-
-def improve(state: State, effort: float) -> None:
-    """Goes on from the plan that the state has been offered, with a share of the usual budget."""
-    engine = state.engine
-    end = engine.work + TUNING.budget * state.scale * engine.options.effort * effort
-    state.stop = lambda: engine.work >= end
-    for _ in search_steps(state):
-        if state.finished():
-            break
-    simplify(state)
-
-
-def _solve_pooled(state: State, usable: Bools) -> list[Floats]:
-    if usable.sum() > TUNING.largest_pooled_model:
-        return []
-    model = PooledModel(state.space, state.relaxation, usable, state.ceiling_ms)
-    work = TUNING.pooled_model_work
-    solver, status = state.engine.run(model.cp, work, relative_gap_limit=1e-4, **LIGHT)
-    if status == cp_model.INFEASIBLE:
-        state.raise_bound(state.ceiling_ms)
-    if status not in SOLVED:
-        return []
-    state.raise_bound(solver.best_objective_bound * model.tick_ms)
-    return [model.mix(solver)]
-
-
-def _host_bounds(state: State, local: LocalSearch) -> Iterator[None]:
-    """Bisects between the bound and the least time that the host model allows, or leaves open."""
-    allowed_ms, work = state.ceiling_ms, TUNING.host_model_work
-    for _ in range(TUNING.host_model_misses):
-        while (high_ms := min(allowed_ms, state.ceiling_ms)) * _WORTH_BISECTING > state.bound_ms:
-            step_ms = (state.bound_ms + high_ms) / 2
-            usable = state.relaxation.promising(step_ms)
-            if usable.sum() * (1 + state.space.hosts) > TUNING.largest_host_model:
-                return
-            model = HostModel(state.space, usable, step_ms)
-            solver, status = state.engine.run(model.cp, work, **LIGHT)
-            if status != cp_model.INFEASIBLE:
+        Unless `until_found`, it gives up after two laps without a plan. Unless it is the `last`
+        search, it leaves some of the time limit to the next.
+        """
+        engine, found, rounds = self._engine, self.found, self._engine.parameters.rounds
+        begun = engine.work
+        for number, one in zip(count(), cycle(rounds)):
+            lap = number // len(rounds)
+            if self._is_settled() or (found.best and not last and engine.must_hurry()):
                 break
-            state.raise_bound(step_ms)
-            if state.finished():
-                yield
-        else:
+            if found.needs_any_plan and lap > 1 and not until_found:
+                break
+            if not found.needs_any_plan and number and engine.work - begun >= self._budget():
+                break
+            selection = self.selector.select(self.space, one, lap)
+            if selection:
+                self._begin(selection, key=lap)
+            self._go_on()
+            if found.needs_any_plan and number % len(rounds) == 0:
+                self.prove()
+            if (
+                found.needs_any_plan
+                and number % 4 == 3
+                and (plan := self._exact.fall_back(self.space, until_found))
+            ):
+                self.start_from(plan)
+            self._exact.settle_if_small(self.space)
+            self._log(number, one, selection)
+
+    def prove(self) -> None:
+        """Raises the bound as far as the master model can."""
+        if not self._is_settled():
+            self.selector.prove(self.space, self._prices)
+            LOG.debug("bound %.4g ms, work %.2f", self.found.bound_ms, self._engine.work)
+
+    def start_from(self, plan: Solution) -> None:
+        self.start_with(self.space.picks_of(plan.candidates), plan.starts, plan.step_ms)
+
+    def start_with(self, picks: Ints, starts: Sequence[Starts], step_ms: float) -> None:
+        """Begins a local search from these picks. A table without `starts` is placed anew."""
+        if (picks >= 0).all() and not self._is_settled():
+            self._begin(selection_of(self.space, picks, step_ms), starts, key=tuple(starts))
+
+    @property
+    def can_settle(self) -> bool:
+        """Whether the job is so small that `run` will solve it exactly."""
+        return self._exact.can_settle(self.space)
+
+    def _budget(self) -> float:
+        """The work that the search is worth, which grows with what it could still gain."""
+        parameters, best = self._engine.parameters, self.found.best
+        gain = parameters.policy_gain
+        if best and not self._goal.is_policy:
+            gain = max(
+                0.0, 1 - max(self.selector.hope_ms, self.found.bound_ms) / best.ms_with_margins
+            )
+        return parameters.work * self._scale * self._engine.options.effort * math.sqrt(gain)
+
+    def _is_settled(self) -> bool:
+        return self.found.is_settled(exactly=self.can_settle)
+
+    def _begin(self, selection: Selection, starts: Sequence[Starts] = (), *, key: Hashable) -> None:
+        """Gives a new local search its first turn, unless one with this key had the same picks."""
+        if (key := (key, *self.space.candidates[selection.picks])) not in self._searches:
+            self._searches[key] = LocalSearch(
+                self.space, self._prices, selection, self._goal, self._engine, self._random, starts
+            )
+            self._turn(self._searches[key])
+
+    def _go_on(self) -> None:
+        """Gives a turn to the best local search that still improves, and drops hopeless candidates."""
+        going = [
+            one for one in self._searches.values() if one.is_improving or self.found.needs_any_plan
+        ]
+        if going and not self._is_settled():
+            self._turn(min(going, key=LocalSearch.standing))
+        self._narrow()
+
+    def _turn(self, search: LocalSearch) -> None:
+        search.run(int(self._engine.parameters.turn * self._scale), self.found.bound_ms)
+        if search.best:
+            self.found.offer(search.best)
+
+    def _narrow(self) -> None:
+        """Drops the candidates that no plan below the cutoff can take."""
+        cutoff_ms = min(self.found.cutoff_ms, self.space.worst_ms * FLOAT_SLACK)
+        if self._prices.bound_ms > cutoff_ms:
+            self.found.raise_bound(math.inf)
             return
-        allowed_ms = step_ms
-        if status in SOLVED:
-            local.suggest(model.choices(solver))
-        else:
-            work *= TUNING.growth
-        yield
+        self.found.raise_bound(self._prices.bound_ms)
+        kept = self._prices.floor_ms <= cutoff_ms
+        too_large = (least_step_ms(self.space) > cutoff_ms).any()
+        self.space, self._prices = self.space.only(kept), self._prices.only(kept)
+        self._engine.charge(calls=30, cells=30 * len(kept))
+        if too_large and cutoff_ms < _STALE * self._priced_ms:
+            self._prices, self._priced_ms = prices_of(self.space, self._engine), cutoff_ms
+            self._narrow()
+
+    def _log(self, number: int, one: Round, selection: Selection | None) -> None:
+        LOG.debug(
+            "round %d, inflation %.0f%%%s: %s, best %s, bound %.4g ms, work %.2f",
+            number + 1,
+            100 * one.inflation,
+            ", new types" * one.new_types,
+            f"chose for {selection.step_ms:.4g} ms" if selection else "no better choice",
+            f"{self.found.best.step_ms:.4g} ms" if self.found.best else "none",
+            self.found.bound_ms,
+            self._engine.work,
+        )
 
 
-def _solve_whole(state: State, work: float) -> None:
-    ceiling_ms, objective = (
-        state.ceiling_ms,
-        partial(Model.minimise_step, known_bound_ms=state.bound_ms),
-    )
-    hint = state.best.choices if state.best_ms <= ceiling_ms else {}
-    whole = solve_whole(state, ceiling_ms, hint, objective, work)
-    state.raise_bound(ceiling_ms if whole.proven and not whole.assignment else whole.bound_ms)
-    state.offer(whole.assignment)
+def improved(space: Space, start: Solution, goal: Goal, engine: Engine) -> Solution:
+    """The best plan by the goal that a search from a known one finds."""
+    search = Search(space, engine, goal, start)
+    search.start_from(start)
+    search.run()
+    return search.found.best or start

@@ -1,76 +1,279 @@
-"""What the search chooses from, and the room that it has."""
+"""A job's candidates as arrays, which is how the LP, the models and the local search read them."""
 
-import copy
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from planner.candidates.candidate import Candidate, Menu
-from planner.candidates.pricing import speed_classes
-from planner.problem.arrays import Floats
+from planner.candidates.candidate import CACHE_COLUMN, DEVICE, TIME, Candidate, Menu
+from planner.candidates.legal import USUAL_NARROWEST
+from planner.cost.calibrated import base_ms, contention, fixed_ms, offload_margin, type_margin
+from planner.cost.phases import Phase, phases_of
+from planner.problem.arrays import Bools, Floats, Ints
 from planner.problem.problem import Cluster
+from planner.problem.traits import Traits
+from planner.solver.ranks import Ranks, ranks_of
+
+# Stands for all phases that take every rank equally long, since those can be summed as one.
+LEVEL = Phase("outputs")
+_BY_CANDIDATE = (
+    *("candidates", "menu", "pieces", "span", "kind", "dimensions", "least", "mean", "most"),
+    *("first", "cost", "stake"),
+)
 
 
-class Choice(NamedTuple):
-    candidate: Candidate
-    # The first rank of each piece.
-    starts: tuple[int, ...]
+class Feature(NamedTuple):
+    """Something that a plan pays for, or must agree on, once any table uses it."""
 
-    def ranks(self) -> list[int]:
-        return [rank for start in self.starts for rank in range(start, start + self.candidate.span)]
+    # "type" and "setting" belong to a collection, and "narrow" and "offload" to the job.
+    name: str
+    collection: Hashable = None
+    value: Hashable = None
 
 
+@dataclass(frozen=True)
+class Features:
+    names: list[Feature]
+    # The fixed time of each, and the share of the step that it must gain to be believed.
+    ms: Floats
+    margin: Floats
+    # By kind of candidate: which features it uses.
+    of_kind: Bools
+    # Of each of these lists, a plan may use one feature at most.
+    exclusive: list[list[int]]
+
+
+@dataclass(frozen=True)
 class Space:
-    def __init__(self, menus: Sequence[Menu], cluster: Cluster) -> None:
-        self.menus, self._cluster = menus, cluster
-        self.has_empty_shards = any(c.leaves_empty for menu in menus for c in menu.candidates)
-        self.has_hot_blocks = any(c.block_ms is not None for m in menus for c in m.candidates)
-        self.row_of = {menu: row for row, menu in enumerate(menus)}
-        menu_of = {table: menu for menu in menus for table in menu.tables}
-        self.menu_of = [menu_of[table] for table in range(len(menu_of))]
-        self.world = cluster.world_size
-        self.local = cluster.local_world_size
-        self.hosts = cluster.hosts
-        self.on_cpu = cluster.device == "cpu"
-        self.device_capacity = np.array(cluster.usable_device_bytes(), dtype=np.int64)
-        self.host_capacity = np.array(cluster.usable_host_bytes(), dtype=np.int64)
-        # Candidates that CP-SAT's models leave out for now.
-        self.set_aside: set[Candidate] = set()
-        self.speed_of_rank = np.repeat(speed_classes(cluster), self.local)
+    """What a search chooses from. The candidates are sorted by menu, and each menu has some.
 
+    A rank's load has dimensions: the time of each phase, then device memory, then host memory.
+    """
+
+    ranks: Ranks
+    # Only their tables and rank rules count here. `candidates` may be fewer than theirs.
+    menus: Sequence[Menu]
+    phases: list[Phase]
+    features: Features
+    # What every plan pays, and the share of the mean rank's time that it pays on top.
+    base_ms: float
+    contention: float
+
+    # By candidate.
+    candidates: NDArray[Any]
+    menu: Ints
+    pieces: Ints
+    span: Ints
+    # Candidates of one kind use the same features.
+    kind: Ints
+    # The dimension to which each of a shard's costs adds.
+    dimensions: Ints
+    # By candidate, host speed and cost: the least, mean and most of a piece's shards, and its first.
+    least: Floats
+    mean: Floats
+    most: Floats
+    first: Floats
+    # What a policy charges for the candidate, and on top for each shard that is not where it was.
+    cost: Floats
+    stake: Floats
+
+    def only(self, kept: Ints | Bools) -> "Space":
+        """The same job with fewer candidates."""
+        return replace(self, **{name: getattr(self, name)[kept] for name in _BY_CANDIDATE})
+
+    def resized(self, change: Callable[[Floats], Floats]) -> "Space":
+        """The same job with `change` applied to `least`, `mean`, `most` and `first`."""
+        least, mean, most, first = map(change, (self.least, self.mean, self.most, self.first))
+        return replace(self, least=least, mean=mean, most=most, first=first)
+
+    @property
+    def device(self) -> int:
+        """The dimension of device memory. That of host memory is the next."""
+        return len(self.phases)
+
+    @cached_property
+    def counts(self) -> Ints:
+        """The number of tables of each menu."""
+        return np.array([len(menu.tables) for menu in self.menus])
+
+    @cached_property
+    def menu_of(self) -> Ints:
+        """Each table's menu."""
+        tables = np.concatenate([menu.tables for menu in self.menus])
+        return np.repeat(np.arange(len(self.menus)), self.counts)[np.argsort(tables)]
+
+    @cached_property
+    def edges(self) -> Ints:
+        """Menu m has the candidates from `edges[m]` up to `edges[m + 1]`."""
+        return np.searchsorted(self.menu, np.arange(len(self.menus) + 1))
+
+    @property
+    def has_empty_menu(self) -> bool:
+        return not np.diff(self.edges).all()
+
+    @property
+    def world_wide(self) -> Bools:
+        return np.asarray(self.span == self.ranks.world)
+
+    @cached_property
+    def sites(self) -> Ints:
+        """Over how many sites each candidate's pieces can spread."""
+        world = self.ranks.world
+        sites = world // self.span
+        for index in np.flatnonzero(self.ruled[self.menu]).tolist():
+            sites[index] = self.candidates[index].rank_rules.most_sites(self.span[index], world)
+        return np.maximum(sites, 1)
+
+    @cached_property
+    def ruled(self) -> Bools:
+        """Whether each menu's tables are pinned or in a group."""
+        return np.array([menu.rank_rules is not None for menu in self.menus])
+
+    @cached_property
+    def family(self) -> Ints:
+        """Equal for candidates that agree in collection, sharding type and shared setting."""
+        binding = [one.name in ("type", "setting") for one in self.features.names]
+        of_kind = np.unique(self.features.of_kind[:, binding], axis=0, return_inverse=True)[1]
+        return np.asarray(of_kind.ravel()[self.kind])
+
+    def uses(self, name: str) -> Bools:
+        """Whether each candidate uses a feature of this name."""
+        named = np.array([one.name == name for one in self.features.names])
+        return np.asarray((self.features.of_kind @ named)[self.kind])
+
+    @cached_property
     def worst_ms(self) -> float:
         """No plan is slower."""
-        return sum(max(max(c.ms) * c.pieces for c in menu.candidates) for menu in self.menu_of)
+        slowest = self.most[..., TIME].max(axis=1).sum(axis=1) * self.pieces
+        shards_ms = np.maximum.reduceat(slowest, self.edges[:-1]) @ self.counts
+        return float(shards_ms * (1 + self.contention) + self.base_ms + self.features.ms.sum())
 
-    def with_menus(self, menus: Sequence[Menu]) -> "Space":
-        return Space(menus, self._cluster)
+    def least_by_menu(self, values: Floats) -> Floats:
+        return np.asarray(np.minimum.reduceat(values, self.edges[:-1]))
 
-    def adopted(self, choices: Sequence[Choice]) -> list[Choice] | None:
-        """Another space's choices, in this one's candidates. None if it lacks one of them."""
-        found = []
-        for menu, (old, starts) in zip(self.menu_of, choices, strict=True):
-            same = [candidate for candidate in menu.candidates if candidate.option == old.option]
-            if not same:
-                return None
-            found.append(Choice(same[0], starts))
-        return found
+    def cheapest_by_menu(self, values: Floats) -> Ints:
+        """Each menu's first candidate with the least value."""
+        best = np.flatnonzero(values <= self.least_by_menu(values)[self.menu])
+        return best[np.searchsorted(best, self.edges[:-1])]
 
-    def keeping_free(self, spare: int) -> "Space":
-        """The same, with so many bytes less on each device or, for CPU ranks, on each host."""
-        tighter = copy.copy(self)
-        tighter.set_aside = set()
-        if self.on_cpu:
-            tighter.host_capacity = self.host_capacity - spare
-        else:
-            tighter.device_capacity = self.device_capacity - spare
-        return tighter
+    def sizes(self, costs: Floats, dimension: int) -> Floats:
+        """By candidate and class of hosts: one dimension of `least`, `mean` or `most`."""
+        own = np.einsum("csx,cx->cs", costs, self.dimensions == dimension)
+        return np.asarray(own[:, self.ranks.class_speed])
 
-    def ms_by_rank(self, candidate: Candidate) -> Floats | float:
-        """What a piece adds to a rank that it covers. One number where that is always the same."""
-        if candidate.block_ms is not None:
-            blocks = np.arange(self.world) % candidate.span
-            return np.asarray(candidate.block_ms[self.speed_of_rank, blocks])
-        if len(candidate.ms) == 1:
-            return candidate.ms[0]
-        return np.take(candidate.ms, self.speed_of_rank)
+    def used_by(self, candidates: Ints) -> Bools:
+        """The features of a plan that takes these candidates."""
+        kinds = np.bincount(self.kind[candidates], minlength=len(self.features.of_kind)) > 0
+        return np.asarray(self.features.of_kind[kinds].any(axis=0))
+
+    def within(self, features: Bools) -> Bools:
+        """Whether each candidate uses only these features."""
+        return np.asarray(~(self.features.of_kind @ ~features)[self.kind])
+
+    def picks_of(self, chosen: Sequence[Candidate]) -> Ints:
+        """For each table, the index of the candidate with its option, or -1 if there is none."""
+        keys = zip(self.menu.tolist(), (one.option for one in self.candidates), strict=True)
+        index = {key: position for position, key in enumerate(keys)}
+        wanted = zip(self.menu_of.tolist(), (one.option for one in chosen), strict=True)
+        return np.array([index.get(key, -1) for key in wanted])
+
+
+def space_of(menus: Sequence[Menu], traits: Sequence[Traits], cluster: Cluster) -> Space:
+    """Every menu must have a candidate."""
+    candidates = np.array([one for menu in menus for one in menu.candidates], dtype=object)
+    kinds: dict[Hashable, int] = {}
+    examples: list[tuple[Traits, Candidate]] = []
+    of_candidate = []
+    for menu in menus:
+        table = traits[menu.tables[0]]
+        for one in menu.candidates:
+            key = table.collection, one.sharding_type, one.shared_setting, one.offloaded
+            of_candidate.append(kinds.setdefault((key, _is_narrow(one)), len(kinds)))
+            if len(kinds) > len(examples):
+                examples.append((table, one))
+    kind = np.array(of_candidate)
+    span = np.array([one.span for _, one in examples])[kind]
+    least, mean, most, first = _summaries(candidates, traits[0].objective == "slowest_rank")
+
+    # A phase is level if only world-wide pieces with equal shards take part in it.
+    uneven = (most.max(axis=1) > least.min(axis=1)) | (span < cluster.world_size)[:, None]
+    own = [phases_of(table, one.sharding_type) for table, one in examples]
+    kinds_in, activities = np.nonzero(_any_by_kind(uneven & most.any(axis=1), kind)[:, TIME])
+    phases = list(dict.fromkeys(own[k][a] for k, a in zip(kinds_in, activities, strict=True)))
+    phases.append(LEVEL if traits[0].objective == "critical_path" else own[0][0])
+    index = {phase: position for position, phase in enumerate(dict.fromkeys(phases))}
+    last = len(index) - 1
+    dimensions = np.array([[*(index.get(p, last) for p in row), last + 1, last + 2] for row in own])
+    return Space(
+        ranks=ranks_of(cluster),
+        menus=menus,
+        phases=list(index),
+        features=_features(examples, cluster),
+        base_ms=base_ms(cluster, traits),
+        contention=contention(cluster),
+        candidates=candidates,
+        menu=np.repeat(np.arange(len(menus)), [len(menu.candidates) for menu in menus]),
+        pieces=np.array([one.pieces for one in candidates]),
+        span=span,
+        kind=kind,
+        dimensions=dimensions[kind],
+        least=least,
+        mean=mean,
+        most=most,
+        first=first,
+        cost=np.zeros(len(kind)),
+        stake=np.zeros(len(kind)),
+    )
+
+
+def _is_narrow(candidate: Candidate) -> bool:
+    return candidate.pieces > 1 and candidate.width < USUAL_NARROWEST
+
+
+def _any_by_kind(flags: Bools, kind: Ints) -> Bools:
+    return np.transpose([np.bincount(kind, column) > 0 for column in flags.T])
+
+
+def _summaries(candidates: NDArray[Any], one_phase: bool) -> tuple[Floats, ...]:
+    """The least, mean, most and first of each cost among the shards of each candidate's piece."""
+    costs = np.concatenate([one.costs for one in candidates])[..., :CACHE_COLUMN]
+    if one_phase:
+        costs[..., 0], costs[..., 1:DEVICE] = costs[..., TIME].sum(axis=-1), 0
+    patterns = {id(one.blocks): one.blocks for one in candidates}
+    known = {key: np.bincount(blocks) / len(blocks) for key, blocks in patterns.items()}
+    shares = [known[id(one.blocks)] for one in candidates]
+    first = np.cumsum([0, *map(len, shares[:-1])])
+    weighted = costs * np.concatenate(shares)[:, None, None]
+    return (
+        np.minimum.reduceat(costs, first),
+        np.add.reduceat(weighted, first),
+        np.maximum.reduceat(costs, first),
+        costs[first + [one.blocks[0] for one in candidates]],
+    )
+
+
+def _features(examples: Sequence[tuple[Traits, Candidate]], cluster: Cluster) -> Features:
+    """`examples` has a table and a candidate of each kind."""
+    prices: dict[Feature, tuple[float, float]] = {}
+    used = []
+    for table, one in examples:
+        fixed = fixed_ms(cluster, one.sharding_type, table.sequence)
+        own = {Feature("type", table.collection, one.sharding_type): (fixed, type_margin(cluster))}
+        if _is_narrow(one):
+            own[Feature("narrow")] = 0.0, type_margin(cluster)
+        if one.offloaded:
+            own[Feature("offload")] = 0.0, offload_margin(cluster)
+        if one.shared_setting:
+            own[Feature("setting", *one.shared_setting)] = 0.0, 0.0
+        prices |= own
+        used.append(own)
+    settings: dict[Hashable, list[int]] = {}
+    for index, feature in enumerate(prices):
+        if feature.name == "setting":
+            settings.setdefault(feature.collection, []).append(index)
+    ms, margin = np.transpose(list(prices.values()))
+    of_kind = np.array([[feature in own for feature in prices] for own in used])
+    return Features(list(prices), ms, margin, of_kind, list(settings.values()))

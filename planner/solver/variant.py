@@ -1,35 +1,27 @@
 """A problem with fewer or more candidates.
 
-One type at a time, no offloading, narrow columns, a set of types, loadable optimizer state and a
-forced width are all variants.
+One type at a time, no offloading, narrow columns, loadable optimizer state and a forced width are
+all variants.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 from constraints.errors import Conflict
 from constraints.rule import named_types
 from constraints.use import use_of
-from constraints.vocabulary import (
-    COLUMN_SPLIT_TYPES,
-    OFFLOADED_KERNELS,
-    PAIRS,
-    SHARDING_TYPES,
-    ShardingType,
-)
+from constraints.vocabulary import COLUMN_SPLIT_TYPES, PAIRS, SHARDING_TYPES, ShardingType
 from planner.candidates.candidate import Candidate, Menu
-from planner.candidates.conflicts import evident_conflict, packing_conflict
+from planner.candidates.conflicts import evident_conflict
 from planner.candidates.legal import caveat_of, permit_of
-from planner.candidates.menus import MenuCache, Opened, drop_equivalent_types
-from planner.cost.calibrated import base_ms, fixed_ms
+from planner.candidates.menus import MenuCache, Opened, drop_equivalent_types, simpler_options
+from planner.cost.calibrated import fixed_ms
 from planner.problem.problem import Problem
 from planner.problem.traits import Traits
-from planner.solver.engine import Engine
-from planner.solver.search import has_plan
+from planner.solver.space import Space, space_of
 
-# A collection and a sharding type.
-Key = tuple[Hashable, ShardingType]
 Narrowing = Callable[[Sequence[Menu]], list[Menu]]
 
 
@@ -42,81 +34,65 @@ class Variant:
     cache: MenuCache
     narrowings: tuple[Narrowing, ...] = ()
     opened: Opened = field(default_factory=dict)
-    # With column shards down to a width of 4.
-    last_resort: bool = False
-    # Each type has a cache of its own, so where nothing fits, an equivalent type can save padding.
-    equivalent_caches: bool = True
     offloads: bool = True
-    # The types that each collection may use, or None for all.
-    keys: frozenset[Key] | None = None
-
-    def menus(self, equivalent_types: bool = False) -> list[Menu]:
-        """`equivalent_types` keeps the candidates whose shards a simpler type also gives."""
-        problem, menus = self.problem, [replace(menu) for menu in self._menus]
-        if not equivalent_types:
-            ruled = bool(self.narrowings or self.keys) or permit_of(problem).used != PAIRS
-            ruled |= any(entry.rule.sharding_types for entry in problem.entries)
-            ruled |= any(menu.candidates and menu.rank_rules for menu in menus)
-            drop_equivalent_types(
-                menus,
-                problem.cluster,
-                ruled,
-                keep_cached=self.last_resort and self.equivalent_caches,
-            )
-        return menus
+    # With column shards down to a width of 4.
+    narrow: bool = False
+    # With the twins: candidates whose shards a simpler type gives too, and at no higher cost.
+    twins: bool = False
 
     @cached_property
-    def _menus(self) -> list[Menu]:
+    def menus(self) -> list[Menu]:
         menus = self.cache.menus_of(
-            self.problem, self.traits, self.last_resort, self.opened, self.offloads
+            self.problem, self.traits, self.narrow, self.opened, self.offloads
         )
         for narrowed in self.narrowings:
             menus = narrowed(menus)
-        if (keys := self.keys) is not None:
-            menus = _keeping(lambda table, one: self.key_of(table, one) in keys, menus)
-        return menus
+        return menus if self.twins else self._without_twins(menus)
+
+    @cached_property
+    def space(self) -> Space:
+        """Every menu must have a candidate."""
+        return space_of(self.menus, self.traits, self.problem.cluster)
+
+    @property
+    def size(self) -> int:
+        """The candidates of all tables together."""
+        return sum(len(menu.tables) * len(menu.candidates) for menu in self.menus)
+
+    def evident_conflict(self) -> Conflict | None:
+        return evident_conflict(self.problem, self.menus)
 
     def narrowed(self, narrowing: Narrowing) -> "Variant":
         return replace(self, narrowings=(*self.narrowings, narrowing))
 
-    def keeping(self, keep: Callable[[int, Candidate], bool]) -> "Variant":
-        """`keep` is asked of each menu's first table, so it must treat alike tables alike."""
-        return self.narrowed(partial(_keeping, keep))
-
-    def may_offload(self) -> bool:
-        """As far as `use` and the rules tell, without pricing anything."""
-        kernels = {
-            kernel for _, kernel in permit_of(self.problem).used if kernel in OFFLOADED_KERNELS
-        }
-        rules = (entry.rule.compute_kernels for entry in self.problem.entries)
-        return self.offloads and any(kernels.intersection(own or kernels) for own in rules)
-
     def offloading_too(self) -> "Variant":
-        """For a job that fits without. A gain must not rest on a guessed pooling factor."""
+        """Adds offloading to a job that fits without, except where a pooling factor is a guess."""
         guessed = {index for index, table in enumerate(self.traits) if table.assumed > 1}
-        wider = replace(self, offloads=True)
-        return (
-            wider.keeping(lambda t, one: not (one.offloaded and t in guessed)) if guessed else wider
-        )
+        keep = partial(_keeping, lambda table, one: not (one.offloaded and table in guessed))
+        return replace(self.narrowed(keep) if guessed else self, offloads=True)
 
-    def with_only(self, keys: Collection[Key]) -> "Variant":
-        return replace(self, keys=frozenset(keys))
-
-    def with_width(self, table: int, width: int) -> "Variant":
-        """A rule can set only a floor on the width of a table's shards."""
+    def by_table(self) -> "Variant":
+        """Gives each table a menu of its own, in the order of the tables."""
 
         def narrowing(menus: Sequence[Menu]) -> list[Menu]:
-            menu = next(menu for menu in menus if table in menu.tables)
-            exact = [replace(one) for one in menu.candidates if one.width == width]
-            reason = f"it has no shards of width {width} that are legal and fit"
-            own = replace(menu, tables=[table], candidates=exact, reasons=[reason])
-            others = (replace(m, tables=[t for t in m.tables if t != table]) for m in menus)
-            return [menu for menu in (*others, own) if menu.tables]
+            own = (replace(menu, tables=[table]) for menu in menus for table in menu.tables)
+            return sorted(own, key=lambda menu: menu.tables)
+
+        return self.narrowed(narrowing)
+
+    def with_width(self, table: int, width: int) -> "Variant":
+        """Holds one table to shards of this width. A rule can set only a floor."""
+
+        reason = f"it has no shards of width {width} that are legal and fit"
+
+        def narrowing(menus: Sequence[Menu]) -> list[Menu]:
+            split = split_menus(menus, lambda other, one: other != table or one.width == width)
+            return [replace(m, reasons=[reason]) if m.tables == [table] else m for m in split]
 
         return self.narrowed(narrowing)
 
     def opening(self, wanted: Mapping[int, Collection[ShardingType]]) -> "Variant":
-        """With these tables' opt-in choices of these types, as far as they have any."""
+        """Adds these tables' opt-in choices of these types, as far as they have any."""
         problem, opened = self.problem, dict(self.opened)
         unnamed = {kind for kind, _ in permit_of(problem).used} - problem.named_types
         for index, kinds in wanted.items():
@@ -134,7 +110,7 @@ class Variant:
         return self.opening(dict.fromkeys(range(len(self.traits)), SHARDING_TYPES))
 
     def by_type(self) -> dict[ShardingType | None, "Variant"]:
-        """One for each type where types may not mix, and else only itself."""
+        """One variant for each type where types may not mix, and else only this one."""
         if self.problem.mixes_types:
             return {None: self}
         pairs, named = permit_of(self.problem).used, self.problem.named_types
@@ -144,80 +120,48 @@ class Variant:
             for kind, use in uses.items()
         }
 
-    def key_of(self, table: int, candidate: Candidate) -> Key:
-        return self.traits[table].collection, candidate.sharding_type
+    def _without_twins(self, menus: Sequence[Menu]) -> list[Menu]:
+        """Where a type has a fixed cost or phases of its own, only whole types can be left out."""
+        problem, cluster = self.problem, self.problem.cluster
+        ruled = bool(self.narrowings) or permit_of(problem).used != PAIRS
+        ruled |= any(entry.rule.sharding_types for entry in problem.entries)
+        ruled |= any(menu.candidates and menu.rank_rules for menu in menus)
+        plain = [replace(menu) for menu in menus]
+        drop_equivalent_types(plain, cluster, ruled)
+        if problem.objective == "slowest_rank" and cluster.calibration is None:
+            return plain
 
-    @cached_property
-    def prices(self) -> dict[Key, float]:
-        """What every rank pays for a type that a collection uses."""
-        return {
-            (table.collection, kind): fixed_ms(self.problem.cluster, kind, table.sequence)
-            for table in {table.collection: table for table in self.traits}.values()
-            for kind in SHARDING_TYPES
-        }
+        def key_of(table: int, candidate: Candidate) -> tuple[Hashable, ShardingType]:
+            return self.traits[table].collection, candidate.sharding_type
 
-    def fixed_ms(self, keys: Collection[Key]) -> float:
-        """What a plan that uses these types pays beside its shards."""
-        paid = sum(price for key, price in self.prices.items() if key in keys)
-        return base_ms(self.problem.cluster, self.traits) + paid
+        # By collection and type: the types that could each take all of its shards.
+        stand_ins: dict[Hashable, set[ShardingType]] = {}
+        for menu in menus:
+            offered, table = {one.option for one in menu.candidates}, menu.tables[0]
+            price = cache(partial(fixed_ms, cluster, sequence=self.traits[table].sequence))
+            for one in menu.candidates:
+                if stand_ins.get(key := key_of(table, one), True):
+                    kinds = (o.sharding_type for o in simpler_options(one, cluster) if o in offered)
+                    others = {kind for kind in kinds if price(kind) <= price(one.sharding_type)}
+                    stand_ins[key] = stand_ins.get(key, others) & others
+        stand_ins |= {key_of(m.tables[0], one): set() for m in plain for one in m.candidates}
+        return _keeping(lambda table, one: not stand_ins[key_of(table, one)], menus)
+
+
+def split_menus(menus: Sequence[Menu], keep: Callable[[int, Candidate], bool]) -> list[Menu]:
+    """Keeps some of each table's candidates. Tables that keep the same ones still share a menu."""
+    split = []
+    for menu in menus:
+        alike: dict[tuple[Candidate, ...], list[int]] = defaultdict(list)
+        for table in menu.tables:
+            alike[tuple(one for one in menu.candidates if keep(table, one))].append(table)
+        split += [replace(menu, tables=own, candidates=list(kept)) for kept, own in alike.items()]
+    return split
 
 
 def _keeping(keep: Callable[[int, Candidate], bool], menus: Sequence[Menu]) -> list[Menu]:
+    """`keep` is asked of each menu's first table, so it must treat alike tables alike."""
     return [
         replace(menu, candidates=[one for one in menu.candidates if keep(menu.tables[0], one)])
         for menu in menus
     ]
-
-
-def evident_limits(whole: Variant, thorough: bool) -> list[Conflict]:
-    """Empty unless it is plain without a search that there is no plan.
-
-    Only if `thorough` does that hold for the candidates of the last resort too.
-    """
-    return _unless_one_works(
-        replace(whole, last_resort=thorough),
-        lambda variant: evident_conflict(variant.problem, variant.menus(equivalent_types=True)),
-    )
-
-
-def proven_limits(whole: Variant, engine: Engine) -> list[Conflict]:
-    """Empty once any plan is found. Raises `TimeLimitError` when the engine's budget runs out."""
-
-    def conflict_of(usual: Variant) -> Conflict | None:
-        for variant in (usual, replace(usual, last_resort=True)):
-            menus, problem = variant.menus(), variant.problem
-            if conflict := evident_conflict(problem, menus):
-                continue
-            if has_plan(menus, problem.cluster, engine, until_proven=variant.last_resort):
-                return None
-            conflict = packing_conflict(problem, menus)
-        return conflict
-
-    return _unless_one_works(whole, conflict_of)
-
-
-def conflicts_by_type(
-    problem: Problem, conflicts: dict[ShardingType | None, Conflict]
-) -> list[Conflict]:
-    if len(conflicts) == 1:
-        return list(conflicts.values())
-    by_hardware = not all(supported.mix_types for supported in problem.cluster.supported)
-    who = repr(problem.cluster.name) if by_hardware else "`use`"
-    return [
-        *(
-            Conflict(f"With all tables {kind}: {one}", **vars(one))
-            for kind, one in conflicts.items()
-        ),
-        Conflict(f"{who} does not let sharding types mix."),
-    ]
-
-
-def _unless_one_works(
-    whole: Variant, conflict_of: Callable[[Variant], Conflict | None]
-) -> list[Conflict]:
-    conflicts = {}
-    for kind, variant in whole.fully_opened().by_type().items():
-        if (conflict := conflict_of(variant)) is None:
-            return []
-        conflicts[kind] = conflict
-    return conflicts_by_type(whole.problem, conflicts)

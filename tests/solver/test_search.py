@@ -9,15 +9,8 @@ import pytest
 
 from benchmarks.jobs import generated_job, our_plan
 from planner import InfeasibleError, InputError, SolveOptions, Table, TimeLimitError
-from planner.candidates.menus import menus_of
-from planner.problem.traits import traits_of
 from planner.solver import engine
-from planner.solver.space import Space
-from planner.solver.state import State
-from planner.solver.steps.first_plan import overfill_and_squeeze
-from planner.solver.steps.greedy import Recipe
-from planner.solver.steps.seeds import Seeds
-from support.jobs import GIB, choices, gpu, problem_for, quick_plan, sized
+from support.jobs import GIB, choices, gpu, quick_plan, sized
 
 THOROUGH = SolveOptions(gap=0, effort=0.4)
 
@@ -73,21 +66,6 @@ def test_a_nearly_full_cluster_gets_a_plan_that_offloads_nothing(world, fill, ru
     result = quick_plan(tables, gpu(16), world, constraints={"*": rule}, options=THOROUGH)
     assert result.ranks.device_bytes.sum() >= fill * world * 16 * GIB * 0.999
     assert set(result.tables.compute_kernel) == {"fused"}
-
-
-def test_an_overfull_first_plan_is_squeezed_until_it_fits():
-    """Largest first, 3 + 2 + 2 land on one device. Only 3 + 3 beside 2 + 2 + 2 fits."""
-    tables = [sized(f"t{i}", gib, pooling_factors=1) for i, gib in enumerate([3, 3, 2, 2, 2])]
-    problem = problem_for(tables, gpu(6.1), rules={"*": "table_wise:fused"})
-    space = Space(menus_of(problem, traits_of(problem), False), problem.cluster)
-    state = State(space, engine.Engine(SolveOptions(), lambda *_: None))
-    relaxed = state.relaxation.solve(state.relaxation.offered)
-    evenly = Recipe(relaxed.picks.tolist(), relaxed.costs, ms_per_byte=1.0)
-    Seeds(state).attempt(evenly)
-    assert not state.found
-    overfill_and_squeeze(state, itertools.repeat(evenly), space.worst_ms(), work=1.0)
-    ranks = [state.best.choices[table].starts for table in range(5)]
-    assert ranks[0] == ranks[1] != ranks[2] == ranks[3] == ranks[4]
 
 
 def test_faster_and_larger_hosts_take_more():

@@ -164,13 +164,13 @@ def _prices(problem: Problem) -> dict[int, list[list[Any]]]:
     prices: dict[int, list[list[Any]]] = {}
     for menu in menus_of(problem, traits_of(problem), False):
         best: dict[str, Candidate] = {}
-        for one in sorted(menu.candidates, key=lambda one: _rounded(max(one.ms) * one.shards)):
+        for one in sorted(menu.candidates, key=lambda one: _rounded(one.shard_ms * one.shards)):
             cache = f" {one.load_factor * 100:g}%" if one.load_factor else ""
             best.setdefault(f"{one.sharding_type}:{one.kernel}{cache}", one)
         rows = [
             [
-                *(choice, one.width, one.shards, _rounded(max(one.ms))),
-                *(int(sizes.total) * one.pieces for sizes in (one.device, one.host)),
+                *(choice, one.width, one.shards, _rounded(one.shard_ms)),
+                *(size * one.pieces for size in (one.device_bytes, one.host_bytes)),
             ]
             for choice, one in best.items()
         ]

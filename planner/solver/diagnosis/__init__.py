@@ -41,7 +41,8 @@ def with_remedy(
 ) -> TimeLimitError:
     """Names a change with which a plan was found, if a little more time finds one."""
     seconds = engine.options.time_limit * _SHARE_FOR_A_REMEDY
-    brief = Engine(engine.options.model_copy(update={"time_limit": seconds}), lambda *_: None)
+    options = engine.options.model_copy(update={"time_limit": seconds})
+    brief = Engine(options, lambda *_: None, engine.parameters)
     trials, restrictions = (
         Trials(brief, MenuCache(brief.stop_if_late)),
         Restrictions(problem, origins),

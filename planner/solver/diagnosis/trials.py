@@ -9,7 +9,8 @@ from planner.problem.hardware_limits import limit_faults
 from planner.problem.problem import Problem
 from planner.problem.traits import Traits, traits_of
 from planner.solver.engine import Engine
-from planner.solver.variant import Variant, evident_limits, proven_limits
+from planner.solver.fastest import evident_limits, proven_limits
+from planner.solver.variant import Variant
 
 _Item = TypeVar("_Item")
 

@@ -1,1 +1,1 @@
-"""The CP-SAT model. `model.py` lists its constraints, and docs/solver.md states them."""
+"""The CP-SAT model with named ranks. `model.py` lists its constraints."""

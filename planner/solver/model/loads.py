@@ -1,141 +1,89 @@
 """The time and the bytes that the model's variables put on each rank and host."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 import numpy as np
 from ortools.sat.python import cp_model
 from ortools.sat.python.cp_model import LinearExpr
 
-from planner.solver.assignment import host_bytes
-from planner.solver.model.variables import PieceCount, Variables
+from planner.candidates.candidate import CACHE_COLUMN
+from planner.problem.arrays import Ints
+from planner.solver.model.variables import Variables
 
-_MANY_RANKS = 48
-
-
-class _Sum:
-    def __init__(self) -> None:
-        self._counts: list[cp_model.IntVar] = []
-        self._sizes: list[int] = []
-
-    def add(self, count: cp_model.IntVar, size: int) -> None:
-        self._counts.append(count)
-        self._sizes.append(size)
-
-    def expression(self) -> LinearExpr:
-        return LinearExpr.weighted_sum(self._counts, self._sizes)
+_Terms = list[tuple[cp_model.IntVar, int]]
 
 
 class Loads:
-    """Linear expressions, for the ranks and hosts in reach. They include the fixed tables."""
+    """Linear expressions: ticks by phase and rank, bytes by rank, and bytes by host."""
 
     def __init__(self, variables: Variables, tick_ms: float, most_ticks: int) -> None:
-        rest, space = variables.rest, variables.rest.space
-        self._cp, self._space, self._tick_ms = variables.cp, space, tick_ms
-        self._ticks: dict[int, _Sum] = defaultdict(_Sum)
-        self._device: dict[int, _Sum] = defaultdict(_Sum)
-        self._all_ticks, self._speeds = _Sum(), space.speed_of_rank.tolist()
-        host: dict[int, _Sum] = defaultdict(_Sum)
-        world_wide = []
-        for piece in variables.pieces:
-            candidate, start, count = piece
-            if candidate.host.full:
-                for index, size in enumerate(host_bytes(candidate, space).tolist()):
-                    host[start // space.local + index].add(count, size)
-            if candidate.span == space.world >= _MANY_RANKS and candidate.block_ms is None:
-                world_wide.append(piece)
-            else:
-                self._add(piece)
-        if world_wide:
-            self._add_world_wide(world_wide, most_ticks)
+        space, self._cp = variables.space, variables.cp
+        ranks, device = space.ranks, space.device
+        # By dimension, and by rank or host.
+        self._terms: dict[tuple[int, int], _Terms] = defaultdict(list)
+        world_wide: dict[int, list[tuple[cp_model.IntVar, Ints]]] = defaultdict(list)
+        for position, candidate, _, pieces in variables.taken:
+            costs = candidate.costs_by_rank(ranks.speed)[:, :CACHE_COLUMN]
+            for dimension in np.unique(space.dimensions[position]).tolist():
+                own = costs[:, space.dimensions[position] == dimension].sum(axis=1)
+                sizes = (own / tick_ms if dimension < device else own).astype(np.int64)
+                if candidate.span == ranks.world and dimension <= device:
+                    world_wide[dimension].append((pieces[0].number, sizes))
+                    continue
+                per, listed = ranks.local if dimension > device else 1, sizes.tolist()
+                for _, start, number in pieces if sizes.any() else ():
+                    for rank in range(start, start + candidate.span):
+                        self._terms[dimension, rank // per].append((number, listed[rank]))
+        for dimension, wide in world_wide.items():
+            most = most_ticks if dimension < device else int(ranks.device_bytes.max())
+            self._add_world_wide(dimension, wide, most)
+        for rank, padding in _cache_padding(variables):
+            self._terms[device, rank].append((padding, 1))
 
-        ranks = sorted(self._ticks)
-        padding = _cache_padding(variables, ranks)
-        self.ticks = {
-            rank: self._ticks[rank].expression() + int(max(0.0, rest.ms[rank]) / tick_ms)
-            for rank in ranks
-        }
-        self.device_bytes = {
-            rank: self._device[rank].expression() + sum(padding[rank]) + int(rest.device[rank])
-            for rank in ranks
-        }
-        self.host_bytes = {i: used.expression() + int(rest.host[i]) for i, used in host.items()}
+        self.ticks = [self._sums(phase, ranks.world) for phase in range(device)]
+        self.device_bytes = self._sums(device, ranks.world)
+        self.host_bytes = self._sums(device + 1, len(ranks.host_bytes))
 
-    def ticks_of_all_ranks(self) -> LinearExpr:
-        return self._all_ticks.expression()
+    def _sums(self, dimension: int, count: int) -> list[LinearExpr]:
+        terms = (self._terms[dimension, index] for index in range(count))
+        return [LinearExpr.weighted_sum([v for v, _ in own], [n for _, n in own]) for own in terms]
 
-    def _add(self, piece: PieceCount) -> None:
-        candidate, start, count = piece
-        end = start + candidate.span
-        if candidate.block_ms is None:
-            ms = [candidate.ms[speed] for speed in self._speeds[start:end]]
-        else:
-            ms = np.asarray(self._space.ms_by_rank(candidate))[start:end].tolist()
-        ticks, blocks = [int(one / self._tick_ms) for one in ms], candidate.device
-        sizes = blocks.by_rank().tolist() if candidate.span > 1 else [blocks.full]
-        for rank, own_ticks, size in zip(range(start, end), ticks, sizes, strict=True):
-            self._ticks[rank].add(count, own_ticks)
-            self._device[rank].add(count, size)
-        self._all_ticks.add(count, sum(ticks))
-
-    def _add_world_wide(self, pieces: Sequence[PieceCount], most_ticks: int) -> None:
+    def _add_world_wide(
+        self, dimension: int, pieces: list[tuple[cp_model.IntVar, Ints]], most: int
+    ) -> None:
         """Sums these pieces once for all ranks that they load alike, to keep the model small."""
-        counts = [piece.number for piece in pieces]
-        shared_ticks = []
-        for speed, ranks in enumerate(np.bincount(self._speeds).tolist()):
-            sizes = [int(piece.candidate.ms[speed] / self._tick_ms) for piece in pieces]
-            ticks = LinearExpr.weighted_sum(counts, sizes)
-            shared_ticks.append(self._defined(f"world_wide_time[{speed}]", ticks, most_ticks))
-            self._all_ticks.add(shared_ticks[speed], ranks)
-
-        # Bytes change from one rank to the next only where a table's row blocks run out.
-        changes: dict[int, _Sum] = defaultdict(_Sum)
-        for candidate, _, count in pieces:
-            blocks = candidate.device
-            changes[0].add(count, blocks.full)
-            changes[blocks.full_count].add(count, blocks.partial - blocks.full)
-            changes[blocks.full_count + 1].add(count, blocks.empty - blocks.partial)
-        most_bytes = int(self._space.device_capacity.max())
-        shared = self._defined("world_wide_bytes[0]", changes.pop(0).expression(), most_bytes)
-        for rank, speed in enumerate(self._speeds):
-            if rank in changes:
-                changed = shared + changes[rank].expression()
-                shared = self._defined(f"world_wide_bytes[{rank}]", changed, most_bytes)
-            self._ticks[rank].add(shared_ticks[speed], 1)
-            self._device[rank].add(shared, 1)
-
-    def _defined(self, name: str, value: LinearExpr, most: int) -> cp_model.IntVar:
-        variable = self._cp.new_int_var(0, most, name)
-        self._cp.add(variable == value)
-        return variable
+        numbers, sizes = zip(*pieces, strict=True)
+        distinct, of_rank = np.unique(sizes, axis=1, return_inverse=True)
+        sums = []
+        for index, column in enumerate(distinct.T.tolist()):
+            sums.append(self._cp.new_int_var(0, most, f"world_wide[{dimension},{index}]"))
+            self._cp.add(sums[-1] == LinearExpr.weighted_sum(numbers, column))
+        for rank, index in enumerate(of_rank.ravel().tolist()):
+            self._terms[dimension, rank].append((sums[index], 1))
 
 
-def _cache_padding(variables: Variables, ranks: Sequence[int]) -> dict[int, list[cp_model.IntVar]]:
-    """The bytes that widen each rank's cached rows to the widest of their kernel."""
-    cp, rest = variables.cp, variables.rest
+def _cache_padding(variables: Variables) -> list[tuple[int, cp_model.IntVar]]:
+    """For each rank and kernel: the bytes that widen its cached rows to the widest of them."""
+    cp, room = variables.cp, variables.space.ranks.device_bytes
     # By kernel and rank, then by width: the terms of the cache's bytes a column.
-    caches: dict[tuple[Hashable, int], dict[int, list[LinearExpr | int]]] = defaultdict(
+    caches: dict[tuple[Hashable, int], dict[int, list[LinearExpr]]] = defaultdict(
         lambda: defaultdict(list)
     )
     for candidate, start, count in variables.pieces:
-        if candidate.cache_column:
-            for rank, size in enumerate(candidate.cache_column.by_rank().tolist(), start):
+        if candidate.cached:
+            for rank, size in enumerate(candidate.bytes_by_rank(CACHE_COLUMN).tolist(), start):
                 if size:
                     caches[candidate.group, rank][candidate.width].append(count * size)
-    for group, by_width in rest.caches.items():
-        for width, sizes in by_width.items():
-            for rank in ranks:
-                if sizes[rank]:
-                    caches[group, rank][width].append(int(sizes[rank]))
 
-    padding: dict[int, list[cp_model.IntVar]] = defaultdict(list)
+    padding = []
     for number, ((_, rank), terms) in enumerate(caches.items()):
         if len(terms) == 1:
             continue
         columns = {width: LinearExpr.sum(terms[width]) for width in sorted(terms)}
         name = f"cache={number},rank={rank}"
-        padded = cp.new_int_var(0, int(rest.space.device_capacity[rank]), f"padding[{name}]")
-        padding[rank].append(padded)
+        padded = cp.new_int_var(0, int(room[rank]), f"padding[{name}]")
+        padding.append((rank, padded))
         for widest in list(columns)[1:]:
             present = cp.new_bool_var(f"cached[{name},width={widest}]")
             cp.add(columns[widest] == 0).only_enforce_if(~present)

@@ -1,59 +1,72 @@
-"""The CP-SAT model of a whole problem, or of some of its tables with the rest held fixed.
+"""The exact CP-SAT model of a job, which gives every piece its ranks.
 
-docs/solver.md states it in words. Memory is in exact bytes. Time is rounded down to ticks, so a
-bound in ticks is a true bound.
+It settles small jobs, proves that there is no plan, and is what `Plan.to_cp_model()` exports.
+Memory is in exact bytes. Time is rounded down to ticks, so a bound in ticks is a true bound.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 
+import numpy as np
 from ortools.sat.python import cp_model
 from ortools.sat.python.cp_model import LinearExpr
 
 from planner.candidates.rank_rules import Window
-from planner.solver.assignment import FLOAT_SLACK, Assignment
+from planner.cost.phases import Phase
+from planner.solver.layout import layout_of
 from planner.solver.model.loads import Loads
-from planner.solver.model.variables import PieceCount, Scope, Variables, total
-from planner.solver.space import Choice
+from planner.solver.model.variables import CandidateCount, PieceCount, Variables, total
+from planner.solver.solution import FLOAT_SLACK, Solution
+from planner.solver.space import LEVEL, Feature, Space
 
 _TICKS = 10**8
+# Shares, such as margins, are whole multiples of one over this.
+_SHARES = 10**5
+
+
+def variables_of(space: Space) -> int:
+    """About how many variables the model of this space has."""
+    return int((space.ranks.world // space.span).sum())
 
 
 class Model:
     def __init__(
         self,
-        rest: Assignment,
-        scope: Scope,
-        ceiling_ms: float,
-        hint: Mapping[int, Choice],
+        space: Space,
+        cutoff_ms: float,
+        hint: Solution | None,
         *,
-        others_to_come: bool = False,
         tick_ms: float | None = None,
         labels: Sequence[str] = (),
     ) -> None:
-        """With `others_to_come`, a choice that needs other tables beside it may count on them."""
-        self.cp = cp_model.CpModel()
-        self._rest, self._space, self._hint = rest, rest.space, hint
-        ceiling_ms = ceiling_ms * FLOAT_SLACK + 1e-12
-        self.tick_ms = tick_ms or ceiling_ms / _TICKS
-        self._most_ticks = round(ceiling_ms / self.tick_ms)
+        """No step above `cutoff_ms` is allowed. Tables whose menu is empty are left out."""
+        self.cp, self.space = cp_model.CpModel(), space
+        cutoff_ms = cutoff_ms * FLOAT_SLACK + 1e-12
+        self.tick_ms = tick_ms or cutoff_ms / _TICKS
+        self._most_ticks = most = round(cutoff_ms / self.tick_ms)
+        self._collections = list(
+            dict.fromkeys(one.collection for one in space.features.names if one.name == "type")
+        )
 
-        self.variables = Variables(self.cp, rest, scope, ceiling_ms, hint, labels)
-        self.loads = Loads(self.variables, self.tick_ms, self._most_ticks)
-        self.slowest_rank = self.cp.new_int_var(0, self._most_ticks, "slowest_rank")
-        if hint and not labels:
-            self.cp.add_hint(self.slowest_rank, self._most_ticks)
+        self.variables = Variables(self.cp, space, cutoff_ms, hint, labels)
+        self.loads = Loads(self.variables, self.tick_ms, most)
+        self.slowest_rank = [self.cp.new_int_var(0, most, self._name(one)) for one in space.phases]
+        self.uses = [self.cp.new_bool_var(self._name(one)) for one in space.features.names]
+        self.step = self.cp.new_int_var(0, most, "step_ns" if tick_ms else "step")
 
         constraints = [
             self._one_candidate_for_each_table,
             self._every_piece_is_placed,
             self._no_rank_is_slower,
+            self._features_in_use,
+            self._step_time,
             self._device_memory,
             self._host_memory,
             self._shared_settings,
             self._together_and_apart,
         ]
-        if not others_to_come:
+        # The tables that are left out might meet these needs.
+        if not space.has_empty_menu:
             constraints += [self._empty_shards_are_covered, self._exchanges_reach_every_rank]
         for add in constraints:
             first = len(self.cp.proto.constraints)
@@ -64,46 +77,58 @@ class Model:
     def _one_candidate_for_each_table(self) -> None:
         """For each menu, the sum of `take` is the number of its tables."""
         for menu, counts in self.variables.by_menu.items():
-            self.cp.add(total(counts) == len(self.variables.tables[menu]))
+            self.cp.add(total(counts) == int(self.space.counts[menu]))
 
     def _every_piece_is_placed(self) -> None:
         """For each candidate, the sum of `place` is its pieces times `take`."""
-        for candidate, number, pieces in self.variables.taken:
+        for _, candidate, number, pieces in self.variables.taken:
             if pieces[0].number is not number:
                 self.cp.add(total(pieces) == number * candidate.pieces)
 
     def _no_rank_is_slower(self) -> None:
-        """For each rank, the time of its shards is at most `slowest_rank`."""
-        for ticks in self.loads.ticks.values():
-            self.cp.add(ticks <= self.slowest_rank)
+        """In each phase, the time of each rank's shards is at most that phase's `slowest_rank`."""
+        for slowest, by_rank in zip(self.slowest_rank, self.loads.ticks, strict=True):
+            for ticks in by_rank:
+                self.cp.add(ticks <= slowest)
+
+    def _features_in_use(self) -> None:
+        """A candidate is taken only if `uses` is true for its type and its other features."""
+        needs = self.space.features.of_kind[self.space.kind]
+        for menu, counts in self.variables.by_menu.items():
+            for feature, used in enumerate(self.uses):
+                if own := [one for one in counts if needs[one.position, feature]]:
+                    self.cp.add(total(own) <= int(self.space.counts[menu]) * used)
+
+    def _step_time(self) -> None:
+        """The step covers its phases, the fixed costs and, on CPUs, a share of the mean rank."""
+        space = self.space
+        types = LinearExpr.weighted_sum(
+            self.uses, (space.features.ms // self.tick_ms).astype(int).tolist()
+        )
+        rest = self.step - sum(self.slowest_rank) - types - int(space.base_ms / self.tick_ms)
+        if share := int(1000 * space.contention):
+            all_ranks = LinearExpr.sum([ticks for own in self.loads.ticks for ticks in own])
+            self.cp.add(rest * 1000 * space.ranks.world >= share * all_ranks)
+        else:
+            self.cp.add(rest >= 0)
 
     def _device_memory(self) -> None:
         """For each rank, its shards and their caches' padding fit its device after the reserve."""
-        for rank, used in self.loads.device_bytes.items():
-            self.cp.add(used <= int(self._space.device_capacity[rank]))
+        for used, room in zip(self.loads.device_bytes, self.space.ranks.device_bytes, strict=True):
+            self.cp.add(used <= int(room))
 
     def _host_memory(self) -> None:
         """For each host, what its ranks keep there fits it after the reserve."""
-        for host, used in self.loads.host_bytes.items():
-            self.cp.add(used <= int(self._space.host_capacity[host]))
+        for used, room in zip(self.loads.host_bytes, self.space.ranks.host_bytes, strict=True):
+            self.cp.add(used <= int(room))
 
     def _shared_settings(self) -> None:
-        """A collection takes one value of its setting, and only candidates that agree with it."""
-        settings: dict[Hashable, dict[int, cp_model.IntVar]] = defaultdict(dict)
-        for candidate, number, _ in self.variables.taken:
-            if candidate.shared_setting is not None:
-                key, value = candidate.shared_setting
-                if value not in settings[key]:
-                    settings[key][value] = self.cp.new_bool_var(f"setting[{key},{value}]")
-                self.cp.add(number == 0).only_enforce_if(~settings[key][value])
-        for by_value in settings.values():
-            self.cp.add_exactly_one(by_value.values())
+        """A collection uses one value of its setting at most."""
+        for rivals in self.space.features.exclusive:
+            self.cp.add_at_most_one(self.uses[feature] for feature in rivals)
 
     def _together_and_apart(self) -> None:
-        """A group lies on one rank or host, and a rank holds one table of an `apart` label at most.
-
-        The fixed tables, and pins, have already closed sites to the variables.
-        """
+        """A group lies on one rank or host, and a rank holds one table of an `apart` label at most."""
         # A group's positions are rivals, and so are the tables of a label on one rank.
         rivals: dict[Window | tuple[str, int], dict[int | None, list[PieceCount]]] = defaultdict(
             lambda: defaultdict(list)
@@ -124,29 +149,16 @@ class Model:
 
     def _empty_shards_are_covered(self) -> None:
         """On CPUs, each empty shard has a piece that covers it, and none that it corrupts."""
-        rest, pieces = self._rest, self.variables.pieces
-        gapped: list[tuple[Choice, PieceCount | None]] = [
-            (Choice(p.candidate, (p.start,)), p) for p in pieces if p.candidate.leaves_empty
-        ]
-        gapped += [(c, None) for c in rest.choices.values() if c.candidate.leaves_empty]
         neighbours: dict[Hashable, list[PieceCount]] = defaultdict(list)
-        for piece in pieces if gapped else ():
+        for piece in self.variables.pieces:
             neighbours[piece.candidate.group, piece.start].append(piece)
-        cover = {c: rest.cover(c) for c in {choice.candidate for choice, _ in gapped}}
-        for (candidate, starts), own in gapped:
-            covered, barred = cover[candidate]
-            for start in starts:
-                beside = neighbours[candidate.group, start]
-                covering = [p for p in beside if p.candidate.covers_empty_shard(candidate)]
-                conditions = [] if start in covered else [total(covering) >= 1]
-                if harmed := [p for p in beside if p.candidate.corrupts_empty_shard(candidate)]:
-                    conditions.append(total(harmed) == 0)
-                if own and start in barred:
-                    self.cp.add(own.number == 0)
-                elif conditions:
-                    placed = [self.variables.presence([own], f"has[{own.number}]")] if own else []
-                    for condition in conditions:
-                        self.cp.add(condition).only_enforce_if(placed)
+        for beside in neighbours.values():
+            for own in (piece for piece in beside if piece.candidate.leaves_empty):
+                covering = [p for p in beside if p.candidate.covers_empty_shard(own.candidate)]
+                harmed = [p for p in beside if p.candidate.corrupts_empty_shard(own.candidate)]
+                placed = self.variables.presence([own], f"has[{own.number}]")
+                self.cp.add(total(covering) >= 1).only_enforce_if(placed)
+                self.cp.add(total(harmed) == 0).only_enforce_if(placed)
 
     def _exchanges_reach_every_rank(self) -> None:
         """A type that sends 16-bit outputs has a piece on every rank, or on none."""
@@ -154,55 +166,71 @@ class Model:
         for piece in self.variables.pieces:
             if piece.candidate.exchange is not None:
                 members[piece.candidate.exchange].append(piece)
-        reached = self._rest.reached_ranks() if members else {}
         for key, pieces in members.items():
-            in_use = 1 if reached[key] else self.variables.presence(pieces, f"exchange[{key}]")
+            in_use = self.variables.presence(pieces, f"exchange[{key}]")
             by_start: dict[int, list[PieceCount]] = defaultdict(list)
             for piece in pieces:
                 by_start[piece.start].append(piece)
-            for start in range(0, self._space.world, pieces[0].candidate.span):
-                if start not in reached[key]:
-                    self.cp.add(total(by_start[start]) >= in_use)
+            for start in range(0, self.space.ranks.world, pieces[0].candidate.span):
+                self.cp.add(total(by_start[start]) >= in_use)
 
-    def minimise_step(self, known_bound_ms: float) -> None:
-        # Rounded ticks may fall below the bound. Holding them to it spares CP-SAT its proof.
-        self.cp.add(self.slowest_rank >= min(self._most_ticks, int(known_bound_ms / self.tick_ms)))
-        self.cp.minimize(self.slowest_rank)
+    def minimise_step(self) -> None:
+        self.cp.minimize(self.step)
 
-    def minimise_step_and_load(self, load_weight: float) -> None:
-        """Less load in all leaves room for later steps, even when the slowest rank stays."""
-        step_weight = max(1, round(len(self.loads.ticks) / load_weight))
-        self.cp.minimize(step_weight * self.slowest_rank + self.loads.ticks_of_all_ranks())
+    def minimise_step_with_margins(self) -> None:
+        """Each feature in use multiplies the step by one plus its margin."""
+        value, most = self.step, self._most_ticks
+        for used, margin in zip(self.uses, self.space.features.margin.tolist(), strict=True):
+            most = min(int(most * (1 + margin)) + 1, 2**40)
+            raised = self.cp.new_int_var(0, most, f"with_margin[{used}]")
+            self.cp.add(raised >= value)
+            factor = round(_SHARES * (1 + margin))
+            self.cp.add(_SHARES * raised >= factor * value).only_enforce_if(used)
+            value = raised
+        self.cp.minimize(value)
 
-    def minimise_excess(self, room: Sequence[int], most: int, total_too: bool = True) -> None:
-        """The bytes by which the fullest device, or host of CPU ranks, passes its `room`.
+    def maximise_spare_memory(self) -> None:
+        """The bytes that are free on the fullest device, or on the fullest host of CPU ranks."""
+        ranks, loads = self.space.ranks, self.loads
+        pools = (
+            (loads.host_bytes, ranks.host_bytes)
+            if ranks.on_cpu
+            else (loads.device_bytes, ranks.device_bytes)
+        )
+        spare = self.cp.new_int_var(0, int(pools[1].min()), "spare")
+        for used, room in zip(*pools, strict=True):
+            self.cp.add(used + spare <= int(room))
+        self.cp.maximize(spare)
 
-        Fewer bytes in total leave room for later steps, even when the fullest stays.
-        """
-        pools = self.loads.host_bytes if self._space.on_cpu else self.loads.device_bytes
-        excess = self.cp.new_int_var(-max(room), most, "excess")
-        self.cp.add_hint(excess, most)
-        for index, used in pools.items():
-            self.cp.add(used <= room[index] + excess)
-        in_all = LinearExpr.sum(list(pools.values()))
-        self.cp.minimize(2 * len(pools) * excess + in_all if total_too else excess)
-
-    def minimise_complexity(self, offloading_first: bool = True) -> None:
+    def minimise_complexity(self, offloading_first: bool) -> None:
         """Fewest shards, then fewest sharding types. Offloaded tables count first or last."""
-        taken, tables = self.variables.taken, len(self._space.menu_of)
-        by_type: dict[str, list[PieceCount]] = defaultdict(list)
-        for piece in self.variables.pieces:
-            by_type[piece.candidate.sharding_type].append(piece)
+        taken, tables = self.variables.taken, len(self.space.menu_of)
+        by_type: dict[str, list[CandidateCount]] = defaultdict(list)
+        for one in taken:
+            by_type[one.candidate.sharding_type].append(one)
         per_type = 1 if offloading_first else tables + 1
         per_shard = per_type * (len(by_type) + 1)
-        most_shards = max(candidate.shards for candidate, _, _ in taken) * tables
+        most_shards = int(np.max(self.space.pieces * self.space.span)) * tables
         per_offload = per_shard * (most_shards + 1) if offloading_first else 1
-        weights = [per_shard * c.shards + per_offload * c.offloaded for c, _, _ in taken]
-        in_rest = {choice.candidate.sharding_type for choice in self._rest.choices.values()}
-        new_types = sum(
-            self.variables.presence(pieces, f"type[{kind}]")
-            for kind, pieces in by_type.items()
-            if kind not in in_rest
+        weights = [per_shard * c.shards + per_offload * c.offloaded for _, c, _, _ in taken]
+        types = sum(self.variables.presence(own, f"type[{kind}]") for kind, own in by_type.items())
+        counts = [one.number for one in taken]
+        self.cp.minimize(LinearExpr.weighted_sum(counts, weights) + per_type * types)
+
+    def solution(self, solver: cp_model.CpSolver) -> Solution:
+        layout = layout_of(self.space, *self.variables.read(solver), self.tick_ms)
+        return layout.solution(layout.used())
+
+    def _name(self, part: Phase | Feature) -> str:
+        """The name of a phase's `slowest_rank`, or of a feature's `uses`."""
+        what, collection, value = part
+        where = "" if collection is None else f"collection={self._collections.index(collection)},"
+        if isinstance(part, Feature):
+            if what == "setting":
+                return f"setting[{collection},{value}]"
+            return f"uses[{where}{value or what}]"
+        if what == "all":
+            return "slowest_rank"
+        return (
+            f"slowest_rank[{'level' if part == LEVEL else what}{f',{where}{value}' * bool(value)}]"
         )
-        counts = [number for _, number, _ in taken]
-        self.cp.minimize(LinearExpr.weighted_sum(counts, weights) + per_type * new_types)

@@ -1,8 +1,7 @@
 """What a previous plan means for each candidate: the bytes it moves, and the state it loses."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -137,25 +136,6 @@ class PreviousPlan:
             and not self._is_reshaped(table)
             and not all(self.loses_state(table, c.sharding_type, c.pieces) for c in menu.candidates)
         }
-
-    def loadable(self, kept: Collection[int], menus: Sequence[Menu]) -> list[Menu]:
-        """Without the candidates that lose the state of these tables, even if none is left."""
-        narrowed = []
-        for menu in menus:
-            alike: dict[tuple[Candidate, ...], list[int]] = defaultdict(list)
-            for table in menu.tables:
-                safe = [
-                    c
-                    for c in menu.candidates
-                    if table not in kept or not self.loses_state(table, c.sharding_type, c.pieces)
-                ]
-                alike[tuple(safe)].append(table)
-            # Copies, since the search sets a candidate aside for every menu that holds it.
-            narrowed += [
-                replace(menu, tables=tables, candidates=[replace(c) for c in candidates])
-                for candidates, tables in alike.items()
-            ]
-        return narrowed
 
     def warnings(self, placements: Sequence[Placement]) -> Iterator[str]:
         if not self.pasts:

@@ -1,6 +1,7 @@
-"""What a choice costs a replan, for an assignment and as a CP-SAT objective."""
+"""What a choice costs a replan, for a plan, for the local search and as a CP-SAT objective."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 from ortools.graph.python import linear_sum_assignment
@@ -11,33 +12,45 @@ from planner.candidates.candidate import Candidate
 from planner.problem.arrays import Ints
 from planner.solver.model.model import Model
 from planner.solver.policies.previous_plan import PreviousPlan
-from planner.solver.space import Choice
+from planner.solver.solution import Starts
+from planner.solver.space import Space
 
 # A moved byte outweighs the tie-breaks: no change of type or kernel, and else a plain type.
 _PER_BYTE = 16
 
 
-class Moves:
+class MoveCosts:
     def __init__(self, previous: PreviousPlan, keeps_state: bool) -> None:
-        self._previous, self._keeps_state = previous, keeps_state
+        self.previous, self._keeps_state = previous, keeps_state
         self._kept: dict[tuple[int, Candidate], Ints] = {}
-        self._costs: dict[tuple[int, Choice], int] = {}
+        self._costs: dict[tuple[int, Candidate, Starts], int] = {}
 
     def loses_state(self, table: int, candidate: Candidate) -> bool:
         kind, blocks = candidate.sharding_type, candidate.pieces
-        return self._keeps_state and self._previous.loses_state(table, kind, blocks)
+        return self._keeps_state and self.previous.loses_state(table, kind, blocks)
 
-    def cost(self, table: int, choice: Choice) -> int:
-        if (table, choice) not in self._costs:
-            candidate, starts = self.in_best_order(table, choice)
-            sites = np.array(starts) // candidate.span
+    def cost(self, table: int, candidate: Candidate, starts: Starts) -> int:
+        if (key := (table, candidate, starts)) not in self._costs:
+            sites = np.array(self.in_best_order(*key)) // candidate.span
             kept = self._kept_bytes(table, candidate)[sites, np.arange(len(sites))].sum()
-            self._costs[table, choice] = self.most(table, candidate) - _PER_BYTE * int(kept)
-        return self._costs[table, choice]
+            self._costs[key] = self.most(table, candidate) - _PER_BYTE * int(kept)
+        return self._costs[key]
+
+    def charged(self, space: Space) -> Space:
+        """Sets each candidate's `cost` on its best sites, and the `stake` of a shard on any other.
+
+        The space must have a menu for each table. Moving everything costs about 1.
+        """
+        pairs = list(zip(space.menu.tolist(), space.candidates, strict=True))
+        most = np.array([self.most(*pair) for pair in pairs], dtype=np.float64)
+        kept = _PER_BYTE * np.array([self.previous.kept_bytes(*p).max(axis=0).sum() for p in pairs])
+        everything = max(space.least_by_menu(most).sum(), 1)
+        cost = (most - kept) / everything + [self.loses_state(*pair) for pair in pairs]
+        return replace(space, cost=cost, stake=kept / everything / (space.pieces * space.span))
 
     def most(self, table: int, candidate: Candidate) -> int:
         """The cost if it finds none of its weights in place."""
-        previous = self._previous
+        previous = self.previous
         change = 0
         if table in previous.pasts and not previous.is_as_before(table, candidate):
             # A cache of another size is the least of changes.
@@ -45,25 +58,23 @@ class Moves:
             change = 1 + SHARDING_TYPES.index(candidate.sharding_type) * reshaped
         return _PER_BYTE * previous.needed_bytes(table, candidate) + change
 
-    def in_best_order(self, table: int, choice: Choice) -> Choice:
-        """The solver says where pieces go. This says which block of columns each one is."""
-        candidate, starts = choice
+    def in_best_order(self, table: int, candidate: Candidate, starts: Starts) -> Starts:
+        """Orders a table's pieces so that each block of columns finds the most of its weights."""
         kept = self._kept_bytes(table, candidate)[np.array(starts) // candidate.span]
         if len(starts) == 1 or not kept.any():
-            return choice
+            return starts
         solver = linear_sum_assignment.SimpleLinearSumAssignment()
         pieces, blocks = np.indices(kept.shape).reshape(2, -1)
         solver.add_arcs_with_cost(blocks, pieces, -(kept // np.gcd.reduce(kept, axis=None)).ravel())
         if solver.solve() != solver.OPTIMAL:
-            return choice
-        return Choice(candidate, tuple(starts[solver.right_mate(b)] for b in range(len(starts))))
+            return starts
+        return tuple(starts[solver.right_mate(block)] for block in range(len(starts)))
 
     def minimise(self, model: Model) -> None:
-        """The model must have a menu for each table."""
+        """Sets the objective of a model, which must have a menu for each table."""
         terms, weights, lost = [], [], []
-        for menu, uses in model.variables.by_menu.items():
-            (table,) = menu.tables
-            for candidate, number, pieces in uses:
+        for table, uses in model.variables.by_menu.items():
+            for _, candidate, number, pieces in uses:
                 terms.append(number)
                 weights.append(self.most(table, candidate))
                 lost += [number] * self.loses_state(table, candidate)
@@ -90,5 +101,5 @@ class Moves:
 
     def _kept_bytes(self, table: int, candidate: Candidate) -> Ints:
         if (table, candidate) not in self._kept:
-            self._kept[table, candidate] = self._previous.kept_bytes(table, candidate)
+            self._kept[table, candidate] = self.previous.kept_bytes(table, candidate)
         return self._kept[table, candidate]

@@ -1,1 +1,0 @@
-"""Lower bounds on the step time of every plan."""

@@ -1,0 +1,214 @@
+"""A guided local search that gives the master model's pieces their ranks.
+
+Each phase has a target time. Ranks may overflow the targets and their memory, at a penalty whose
+weight rises for as long as they do. Whenever nothing overflows, the search aims lower.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from planner.candidates.candidate import TIME
+from planner.problem.arrays import Bools, Floats, Ints
+from planner.solver.engine import Engine
+from planner.solver.goal import Goal
+from planner.solver.layout import Layout
+from planner.solver.master import Selection
+from planner.solver.moves import Moves
+from planner.solver.pooled import Prices
+from planner.solver.sites import Sites
+from planner.solver.solution import FLOAT_SLACK, Solution, Starts
+from planner.solver.space import Space
+
+_LEAST_AIM = 2e-4
+# For a policy, the LP's prices only break ties.
+_PRICE_UNDER_POLICY = 0.1
+
+
+class LocalSearch:
+    def __init__(
+        self,
+        space: Space,
+        prices: Prices,
+        selection: Selection,
+        goal: Goal,
+        engine: Engine,
+        random: np.random.Generator,
+        starts: Sequence[Starts] = (),
+    ) -> None:
+        """A table that has `starts` begins there. All others are placed, the largest first."""
+        self._goal, self._engine, self._parameters = goal, engine, engine.parameters
+        self._hope_ms = selection.step_ms
+        kept = _worth_trying(space, prices, selection, goal, engine.parameters.widest_regret)
+        self._space = space = space.only(kept)
+        self._selected = picks = np.cumsum(kept)[selection.picks] - 1
+        self.layout = layout = Layout(space, selection.phase_ms.sum())
+        engine.charge(calls=2 * len(space.menu))
+        price = np.zeros_like(layout.load)
+        of_load = prices.of_load[layout.dimensions][:, space.ranks.host_class]
+        price[: len(of_load)] = of_load * layout.units[:, None] * space.ranks.world / layout.unit_ms
+        price *= _PRICE_UNDER_POLICY if goal.is_policy else 1
+        self._moves = moves = Moves(layout, Sites(layout, picks), price, goal.away, engine, random)
+        self._least_weight = moves.weight
+        moves.target[: layout.phases, :] = (
+            selection.phase_ms[layout.dimensions[: layout.phases], None] / layout.unit_ms
+        )
+        moves.target[layout.phases :] = layout.capacity
+        self._place_all(picks, selection, starts)
+
+        self._allowed = np.array([not one.one_host for one in space.candidates])
+        labels = [f"{one.sharding_type}:{one.kernel}" for one in space.candidates]
+        self._type_and_kernel = np.unique(labels, return_inverse=True)[1]
+        # Whether it may change a table's type and kernel, as a policy always may.
+        self._repairs = goal.is_policy or not selection.step_ms
+        self.best: Solution | None = None
+        # The least overflow so far, by which searches without a plan are compared.
+        self._idle_turns = self._iterations = 0
+        self._closest, self._aim = math.inf, self._parameters.aim
+        self._review()
+
+    @property
+    def is_improving(self) -> bool:
+        return self._idle_turns < self._parameters.idle_turns
+
+    def standing(self) -> tuple[tuple[float, ...], float]:
+        """Lower is better. Searches without a plan come last, by how little they overflowed."""
+        return self._goal.score(self.best) if self.best else (math.inf,), self._closest
+
+    def run(self, iterations: int, bound_ms: float) -> None:
+        """Takes one turn. It ends early once the step is within the user's gap of `bound_ms`."""
+        moves, ranks, parameters = self._moves, self._space.ranks, self._parameters
+        before = self.standing()
+        for _ in range(iterations):
+            if self._has_arrived(bound_ms) or self._engine.out_of_time():
+                break
+            for span in sorted({1, ranks.local} - {ranks.world}):
+                moves.swap(span)
+                self._review()
+            if moves.sites.groups:
+                moves.move_group()
+                self._review()
+            self._retarget()
+            moves.choose_again(self._allowed, self._type_and_kernel * (not self._repairs))
+            self._review()
+            change = np.where(moves.over > 0, parameters.weight_growth, parameters.weight_decay)
+            most = self._least_weight * parameters.most_weight
+            moves.weight = np.clip(moves.weight * change, self._least_weight, most)
+        self._idle_turns = 0 if self.standing() < before else self._idle_turns + 1
+        step_ms = self.best.step_ms if self.best else math.inf
+        if not self._repairs and step_ms > self._hope_ms * (1 + parameters.repair_shortfall):
+            self._repairs, self._idle_turns = True, 0
+
+    def _has_arrived(self, bound_ms: float) -> bool:
+        if self.best is None or self._goal.is_policy:
+            return self.best is not None and self._goal.is_ideal(self.best)
+        return self.best.step_ms * (1 - max(self._engine.options.gap, 1e-6)) <= bound_ms
+
+    def _place_all(self, picks: Ints, selection: Selection, starts: Sequence[Starts]) -> None:
+        space, layout, sites = self._space, self.layout, self._moves.sites
+        for table, own in enumerate(starts):
+            span = int(space.span[picks[table]])
+            if (
+                own
+                and sites.for_placing(table)[0]
+                .reshape(-1, span)
+                .all(axis=1)[np.array(own) // span]
+                .all()
+            ):
+                layout.add(table, picks[table], own)
+                sites.note_placed(table)
+        bulk = layout.sizes(picks, np.zeros_like(picks), space.ranks.world)[
+            : layout.memory + 1
+        ].max(axis=0)
+        order = np.lexsort(
+            (-bulk, -space.span[picks], ~space.ruled[space.menu_of], ~space.world_wide[picks])
+        )
+        for table in order[layout.picks[order] < 0].tolist():
+            counts = enumerate(selection.classes[table].tolist())
+            self._moves.place(
+                table, picks[table], [(selection.host_class == k, n) for k, n in counts if n]
+            )
+
+    def _review(self) -> None:
+        """Keeps the layout if it is valid and the best so far, and then aims lower."""
+        layout, moves = self.layout, self._moves
+        used = moves.measure()
+        self._closest = min(self._closest, float(moves.over.max()))
+        if not layout.fits(used):
+            return
+        peaks = used[: layout.phases].max(axis=1)
+        limit_ms = self._goal.ceiling_ms
+        if self.best and not self._goal.is_policy:
+            limit_ms = self.best.step_ms * (1 - 2e-9)
+        if layout.step_ms(used) > limit_ms * FLOAT_SLACK:
+            return
+        found = layout.solution(used)
+        self._engine.charge(calls=20, cells=30 * len(found.starts))
+        if not (self._goal.prefers(found, self.best) and layout.is_safe() and moves.sites.hold()):
+            return
+        if self.best is None and not self._goal.is_policy:
+            self._aim = max(self._aim, 1 - moves.target[: layout.phases, 0].sum() / peaks.sum())
+        elif self._goal.frees_memory or (moves.over <= 0).all():
+            self._aim = min(2 * self._aim, max(self._aim, self._parameters.aim))
+        elif not self._goal.is_policy:
+            self._aim = max(_LEAST_AIM, 1 - moves.target[: layout.phases, 0].sum() / peaks.sum())
+        changed = self._type_and_kernel[layout.picks] != self._type_and_kernel[self._selected]
+        self.best = found._replace(repaired=int(changed.sum()) if self._hope_ms else len(changed))
+
+    def _retarget(self) -> None:
+        """Sets the sum of the phases' targets, and shifts time from easy phases to hard ones."""
+        layout, moves, parameters = self.layout, self._moves, self._parameters
+        phases, best = layout.phases, self.best
+        targets = moves.target[:phases, 0]
+        self._aim *= parameters.aim_decay
+        if self._aim < _LEAST_AIM:
+            self._aim = parameters.aim
+        if self._goal.is_policy:
+            total = (self._goal.ceiling_ms - layout.fixed_ms()) / layout.unit_ms
+        elif best:
+            total = (best.step_ms - layout.fixed_ms()) / layout.unit_ms * (1 - self._aim)
+        else:
+            self._iterations += 1
+            total = targets.sum() * (1 + parameters.patience * min(1 + self._iterations / 20, 10))
+        need = np.clip(
+            moves.over[:phases].max(axis=1), -parameters.phase_shift, parameters.phase_shift
+        )
+        targets = np.maximum(targets + need, 1e-9)
+        moves.target[:phases] = (targets * max(total, 1e-9) / targets.sum())[:, None]
+        if self._goal.frees_memory and best:
+            free = best.spare_bytes / layout.units[layout.memory]
+            held = (layout.capacity[0] - free).min()
+            moves.target[layout.memory] = layout.capacity[0] - free - self._aim * held
+        moves.measure()
+
+
+def selection_of(space: Space, picks: Ints, step_ms: float) -> Selection:
+    """The start for a search from these picks, with `step_ms` shared among their phases."""
+    ranks = space.ranks
+    shards = (space.pieces * space.span)[picks, None] / ranks.world
+    mean, most = space.mean[picks, :, TIME].mean(axis=1), space.most[picks, :, TIME].min(axis=1)
+    phase_ms: Floats = np.bincount(
+        space.dimensions[picks, TIME].ravel(), (mean * shards).ravel(), space.device
+    ).astype(np.float64)
+    np.maximum.at(phase_ms, space.dimensions[picks, TIME], most)
+    fixed_ms = space.base_ms + space.features.ms @ space.used_by(picks)
+    phase_ms *= max(1.0, (step_ms - fixed_ms) / max(phase_ms.sum(), 1e-300))
+    return Selection(
+        picks, np.zeros((len(picks), 0), dtype=np.int64), ranks.host_class, phase_ms, 0.0
+    )
+
+
+def _worth_trying(
+    space: Space, prices: Prices, selection: Selection, goal: Goal, widest_regret: float
+) -> Bools:
+    """The picks, and candidates that need no further feature and cost not much more."""
+    picked = np.bincount(selection.picks, minlength=len(space.menu)) > 0
+    usual = -space.least_by_menu(np.where(picked, -prices.cost, np.inf))[space.menu]
+    step_ms = selection.phase_ms.sum()
+    cheap = (prices.cost - usual) * space.ranks.world < widest_regret * step_ms
+    cheap |= space.cost < -space.least_by_menu(np.where(picked, -space.cost, np.inf))[space.menu]
+    cheap |= goal.frees_memory
+    small = space.most[..., TIME].sum(axis=-1).min(axis=1) < 2 * step_ms
+    safe = np.array([not one.leaves_empty for one in space.candidates])
+    return np.asarray(picked | cheap & small & safe & space.within(space.used_by(selection.picks)))

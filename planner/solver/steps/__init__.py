@@ -1,1 +1,0 @@
-"""Ways to find a plan, and to improve one."""
