@@ -139,7 +139,7 @@ def _with_offloading(resident: Variant, search: Search, engine: Engine) -> Faste
     wider = Search(variant.space, engine, start=best, cuts=search.selector.cuts)
     wider.found.fastest = search.found.fastest
     wider.prove()
-    gain = max(offload_margin(variant.problem.cluster), engine.parameters.least_gain)
+    gain = max(offload_margin(variant.problem.cluster), engine.options.gap)
     if wider.found.bound_ms * (1 + gain) < best.step_ms or wider.can_settle:
         wider.run()
     return _bounded(variant, wider, 0.0)

@@ -31,7 +31,7 @@ class Layout:
         self.memory = self.host = self.phases
         capacities = [] if ranks.on_cpu else [ranks.device_bytes]
         self.dimensions += [] if ranks.on_cpu else [space.device]
-        most_host = -space.least_by_menu(-space.mean[:, 0, HOST] * space.pieces * space.span)
+        most_host = -space.least_by_menu(-space.most[:, 0, HOST] * space.pieces * space.span)
         if ranks.on_cpu or most_host @ space.counts > ranks.host_bytes.min():
             self.host = len(self.dimensions)
             capacities.append(ranks.host_bytes.repeat(ranks.local))

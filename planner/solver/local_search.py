@@ -22,6 +22,8 @@ from planner.solver.solution import FLOAT_SLACK, Solution, Starts
 from planner.solver.space import Space
 
 _LEAST_AIM = 2e-4
+# A rank's weight stays within this factor of its first.
+_MOST_WEIGHT = 1000
 # For a policy, the LP's prices only break ties.
 _PRICE_UNDER_POLICY = 0.1
 
@@ -63,14 +65,10 @@ class LocalSearch:
         # Whether it may change a table's type and kernel, as a policy always may.
         self._repairs = goal.is_policy or not selection.step_ms
         self.best: Solution | None = None
-        # The least overflow so far, by which searches without a plan are compared.
-        self._idle_turns = self._iterations = 0
-        self._closest, self._aim = math.inf, self._parameters.aim
+        self.is_improving, self._aim = True, self._parameters.aim
+        # Until there is a plan: the iterations so far, and the least overflow.
+        self._iterations, self._closest = 0, math.inf
         self._review()
-
-    @property
-    def is_improving(self) -> bool:
-        return self._idle_turns < self._parameters.idle_turns
 
     def standing(self) -> tuple[tuple[float, ...], float]:
         """Lower is better. Searches without a plan come last, by how little they overflowed."""
@@ -93,12 +91,12 @@ class LocalSearch:
             moves.choose_again(self._allowed, self._type_and_kernel * (not self._repairs))
             self._review()
             change = np.where(moves.over > 0, parameters.weight_growth, parameters.weight_decay)
-            most = self._least_weight * parameters.most_weight
-            moves.weight = np.clip(moves.weight * change, self._least_weight, most)
-        self._idle_turns = 0 if self.standing() < before else self._idle_turns + 1
+            least = self._least_weight
+            moves.weight = np.clip(moves.weight * change, least, least * _MOST_WEIGHT)
+        self.is_improving = self.standing() < before
         step_ms = self.best.step_ms if self.best else math.inf
         if not self._repairs and step_ms > self._hope_ms * (1 + parameters.repair_shortfall):
-            self._repairs, self._idle_turns = True, 0
+            self._repairs = self.is_improving = True
 
     def _has_arrived(self, bound_ms: float) -> bool:
         if self.best is None or self._goal.is_policy:
@@ -108,22 +106,13 @@ class LocalSearch:
     def _place_all(self, picks: Ints, selection: Selection, starts: Sequence[Starts]) -> None:
         space, layout, sites = self._space, self.layout, self._moves.sites
         for table, own in enumerate(starts):
-            span = int(space.span[picks[table]])
-            if (
-                own
-                and sites.for_placing(table)[0]
-                .reshape(-1, span)
-                .all(axis=1)[np.array(own) // span]
-                .all()
-            ):
+            ranks = np.add.outer(np.array(own, dtype=int), np.arange(space.span[picks[table]]))
+            if own and sites.for_placing(table)[0][ranks].all():
                 layout.add(table, picks[table], own)
                 sites.note_placed(table)
-        bulk = layout.sizes(picks, np.zeros_like(picks), space.ranks.world)[
-            : layout.memory + 1
-        ].max(axis=0)
-        order = np.lexsort(
-            (-bulk, -space.span[picks], ~space.ruled[space.menu_of], ~space.world_wide[picks])
-        )
+        sizes = layout.sizes(picks, np.zeros_like(picks), space.ranks.world)
+        bulk, free = sizes[: layout.memory + 1].max(axis=0), ~space.ruled[space.menu_of]
+        order = np.lexsort((-bulk, -space.span[picks], free, ~space.world_wide[picks]))
         for table in order[layout.picks[order] < 0].tolist():
             counts = enumerate(selection.classes[table].tolist())
             self._moves.place(
@@ -193,7 +182,7 @@ def selection_of(space: Space, picks: Ints, step_ms: float) -> Selection:
     ).astype(np.float64)
     np.maximum.at(phase_ms, space.dimensions[picks, TIME], most)
     fixed_ms = space.base_ms + space.features.ms @ space.used_by(picks)
-    phase_ms *= max(1.0, (step_ms - fixed_ms) / max(phase_ms.sum(), 1e-300))
+    phase_ms *= max(1.0, float((step_ms - fixed_ms) / max(phase_ms.sum(), 1e-300)))
     return Selection(
         picks, np.zeros((len(picks), 0), dtype=np.int64), ranks.host_class, phase_ms, 0.0
     )

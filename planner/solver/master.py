@@ -28,6 +28,10 @@ _UNITS, _FINE = 10**5, 16
 _PARTS = 16
 # `large_shards_stack` rounds sizes down to powers of this.
 _SIZE_RATIO = 1.2
+# With several classes, `largest_piece_fits` spends a Boolean only on a piece of this share or more.
+_NOTABLE_PIECE = 0.2
+# What an objective minimises outweighs its tie-break by this factor.
+_OVER_TIE_BREAK = 500
 
 
 class Selection(NamedTuple):
@@ -78,13 +82,12 @@ class Master:
         unit_ms: float,
         cutoff_ms: float,
         cuts: Iterable[Cut],
-        stack_sizes: int,
         parameters: Parameters,
     ) -> None:
         """`unit_ms` is about the step that is expected. No step above `cutoff_ms` is allowed."""
         self.cp, self.space, self._parameters = cp_model.CpModel(), space, parameters
         self._bundles, self._cuts, self.ms = bundles, cuts, unit_ms / _UNITS
-        self.cutoff_ms, self._stack_sizes = cutoff_ms, stack_sizes
+        self.cutoff_ms = cutoff_ms
         self._dimensions = [*space.phases, None]
         self._measure()
         self._make_variables(int(cutoff_ms / self.ms))
@@ -224,16 +227,13 @@ class Master:
         single = self._bundles.single[self.space.menu[self._example]]
         for (d, k), room in self.room.items():
             need = self._largest(self._most[d, :, k] * self._large[d, :, k] * stacked)
+            notable = single & (need >= _NOTABLE_PIECE * _UNITS * (len(self._classes) > 1))
             for choices in self._choices:
                 if not len(large := choices[need[choices] > 0]):
                     continue
                 if len(whole := large[only_one[large]]):
                     self.cp.add(_dot(need[whole], self.put[whole, k]) <= room)
-                for v in large[
-                    ~only_one[large]
-                    & single[large]
-                    & (need[large] >= self._parameters.present * _UNITS * (len(self._classes) > 1))
-                ].tolist():
+                for v in large[notable[large] & ~only_one[large]].tolist():
                     if (v, k) not in present:
                         present[v, k] = self.cp.new_bool_var(f"present[{v},{k}]")
                         most = int(self._count[v] * self._parts[v])
@@ -242,13 +242,14 @@ class Master:
 
     def _large_shards_stack(self) -> None:
         """Of the n shards that have some size or more, one of r ranks gets ceil(n / r)."""
-        rungs = np.floor(np.log(np.maximum(self._least, 1)) / np.log(self._parameters.ratio))
+        rungs = np.floor(np.log(np.maximum(self._least, 1)) / np.log(_SIZE_RATIO))
         large = self._large & (self._least >= self._parameters.small_shard * _UNITS)
         stacks = [
             (rung, d, k) for d, k in self.room for rung in set(rungs[d, large[d, :, k], k].tolist())
         ]
         larger: dict[tuple[int, int], LinearExpr] = {}
-        for rung, d, k in sorted(stacks, reverse=True)[: self._stack_sizes]:
+        most = self._parameters.stack_sizes // len(self._classes)
+        for rung, d, k in sorted(stacks, reverse=True)[:most]:
             own, name = large[d, :, k] & (rungs[d, :, k] == rung), f"[{d},{k},{rung:g}]"
             ranks = int(self.space.ranks.class_size[k])
             shards = self.cp.new_int_var(0, _UNITS * ranks, f"shards{name}")
@@ -259,7 +260,7 @@ class Master:
             larger[d, k] = shards
 
     def _shards_pack(self) -> None:
-        """Large shards pack into the devices, and into each room at which an earlier round failed."""
+        """Large shards pack into the devices, and into the room of each cut."""
         space, resolution = self.space, 1200
         devices = [
             Cut(None, self._first_rank[k], self._sizes[k], room, function)
@@ -324,19 +325,18 @@ class Master:
         """Less total time breaks ties, since it leaves room to place the pieces."""
         margins = _dot(self.space.features.margin * _UNITS, self.uses)
         total = sum(self._total(time, k) for k, time in enumerate(self._mean_time))
-        weight = round(1 / self._parameters.total_time_weight)
-        self.cp.minimize(weight * (self.step + margins) + total)
+        self.cp.minimize(_OVER_TIE_BREAK * (self.step + margins) + total)
 
     def minimise_cost(self, of_type: float) -> None:
-        """The least of a policy's `Space.cost`, and `of_type` for each type. The step breaks ties."""
+        """Minimises `Space.cost`, plus `of_type` for each type in use. The step breaks ties."""
         is_type = np.array([feature.name == "type" for feature in self.space.features.names])
-        scale = _UNITS / self._parameters.total_time_weight
+        scale = _UNITS * _OVER_TIE_BREAK
         types = _dot(is_type * of_type * scale, self.uses)
         self.cp.minimize(self._taken(self.space.cost * scale) + types + self.step)
 
     def maximise_spare_memory(self) -> None:
         self.spare.domain = cp_model.Domain(0, _UNITS)
-        self.cp.minimize(self.step - round(1 / self._parameters.total_time_weight) * self.spare)
+        self.cp.minimize(self.step - _OVER_TIE_BREAK * self.spare)
 
     def selection(self, solver: cp_model.CpSolver) -> Selection:
         space, (variable, single) = self.space, self._bundles
@@ -384,7 +384,7 @@ class Master:
         """The most that one rank may take in a phase, or on its device."""
         if dimension < self.space.device:
             return self.phase_time[dimension]
-        return self._device[host_class] - self.spare * (not self.space.ranks.on_cpu)
+        return LinearExpr.affine(self.spare, self.space.ranks.on_cpu - 1, self._device[host_class])
 
     def _total(self, of_table: Floats | Ints, host_class: int) -> LinearExpr:
         """The sum over a class, given by candidate what a table adds that lies wholly there."""
@@ -402,7 +402,7 @@ class Master:
         return largest
 
 
-def _dot(weights: Floats | Bools, variables: NDArray[Any]) -> LinearExpr:
+def _dot(weights: Floats | Ints | Bools, variables: NDArray[Any]) -> LinearExpr:
     """A weighted sum, with the weights rounded down."""
     whole = np.minimum(weights, 2.0**40).astype(np.int64)
     some = np.flatnonzero(whole)

@@ -14,6 +14,7 @@ class Round(NamedTuple):
     inflation: float
     # Whether it must choose a set of sharding types that no earlier round chose.
     new_types: bool = False
+    # Whether it also gives each piece its host, where the job has few.
     by_host: bool = False
 
 
@@ -30,39 +31,35 @@ class Parameters:
         Round(0.05, by_host=True),
         Round(0.03, new_types=True),
     )
-    # Its work at an effort of 1, for up to 100 tables and ranks together.
+    # Its work is this, times the effort, times the square root of the share that it could gain.
     work: float = 3.0
-    policy_gain: float = 0.05
-    lost_gap: float = 0.15
-    stack_sizes: int = 60
-    bound_work: float = 0.25
-    named_hosts: int = 4
-    host_variables: int = 1000
-    idle_turns: int = 1
-    present: float = 0.2
-    ratio: float = 1.2
-    # For larger jobs, the work grows with this power of their tables and ranks.
+    # Beyond 100 tables and ranks together, the work grows with this power of their number.
     work_growth: float = 0.25
-    # The share of that work for a policy's second search, and for trying out opt-in choices.
+    # A policy gets the work of a search that could gain this share.
+    policy_gain: float = 0.05
+    # The share of the effort for a policy's second search, and for trying out opt-in choices.
     side_effort: float = 0.2
-    # Offloading is searched only if the bound leaves room for this gain, or for its own margin.
-    least_gain: float = 0.01
     # What opt-in choices would gain is worked out for up to so many distinct tables.
     opt_in_tables: int = 500
 
     # The master model.
-    # The work of one solve.
+    # The work of one solve for a selection, and of all solves for a bound.
     master_work: float = 0.12
+    bound_work: float = 0.25
+    # A solve that ends with a wider gap than this has failed. The next gets an easier model.
+    failed_gap: float = 0.15
     # How many candidates it is offered, beyond each table's cheapest of every sharding type.
     shortlist: int = 400
     # So many of the largest tables are chosen for one by one, and the others in bundles.
     unbundled_tables: int = 80
+    # It tells up to so many hosts apart, if it then has half of `bound_variables` at most.
+    named_hosts: int = 4
     # It is asked for a bound only if it has at most so many variables.
     bound_variables: int = 2000
     # A shard below this share of a step, or of a device, counts only towards the mean load.
     small_shard: float = 0.02
-    # Among equal steps it prefers less total time, which counts with this weight.
-    total_time_weight: float = 0.002
+    # For so many of the largest sizes, it counts how many shards one rank must stack.
+    stack_sizes: int = 60
 
     # The local search.
     # The iterations of one turn.
@@ -78,17 +75,16 @@ class Parameters:
     patience: float = 0.003
     # The share of the step that one iteration may move from one phase's target to another's.
     phase_shift: float = 0.001
-    # An overflow of x, as a share of the step or the memory, costs weight * x * (1 + steepness * x).
+    # An overflow by the share x of the step or the memory costs weight * x * (1 + steepness * x).
     steepness: float = 100.0
     # A rank's weight grows by the first factor while it overflows, and else shrinks by the second.
     weight_growth: float = 2.5
     weight_decay: float = 0.9
-    most_weight: float = 1000.0
     # It may change a table's type or kernel once a turn ends this far above the master's step.
     repair_shortfall: float = 0.01
 
-    # The model with named ranks, by its number of variables.
-    # Up to the first size it settles a job. Beyond the second it would take gigabytes.
+    # The model with named ranks, by its number of variables. Up to the first size it settles a
+    # job. Up to the second it helps any search that finds no plan, and up to the third the last.
     small_model: int = 250
     quick_model: int = 3000
     largest_model: int = 200_000

@@ -80,7 +80,7 @@ class _Pooled:
         self._space, ranks = space, space.ranks
         self._wide = space.world_wide
         # By candidate, class and cost: the sum over a table's shards.
-        self._loads = space.mean[:, ranks.class_speed] * shards_by_class(space)[..., None]
+        self._loads = space.mean * shards_by_class(space)[..., None]
         self._contention = self._loads[..., TIME].sum(axis=-1) * space.contention / ranks.world
         self.closed = np.where(open_classes(space), 0.0, np.inf)
         # Prices at which all ranks' time is worth the same, and memory nothing.

@@ -46,10 +46,6 @@ class Ranks:
         classes = range(len(self.class_size))
         return np.array([self.device_bytes[self.host_class == one].max() for one in classes])
 
-    def by_host(self) -> "Ranks":
-        """The same, with each host as a class of its own."""
-        return replace(self, host_class=np.arange(self.world) // self.local)
-
     def keeping_free(self, spare: float) -> "Ranks":
         """The same, with so many bytes less on each device or, for CPU ranks, on each host."""
         if self.on_cpu:

@@ -38,14 +38,11 @@ class Selector:
     def __init__(self, found: Incumbent, goal: Goal, engine: Engine, cuts: Sequence[Cut]) -> None:
         self._found, self._goal, self._engine = found, goal, engine
         self._parameters, self._solves = engine.parameters, 0
-        # What earlier solutions have taught the model.
-        self.cuts = list(cuts)
-        self._tried: dict[bytes, Bools] = {}
+        self._random = np.random.default_rng(engine.options.seed)
+        # What earlier solutions have taught the model, and the sets of features that they used.
+        self.cuts, self._tried = list(cuts), dict[bytes, Bools]()
         # About the least step with margins that a plan could have, or 0 if that is not known.
         self.hope_ms, self._least_inflation = 0.0, math.inf
-        self._random = np.random.default_rng(engine.options.seed)
-        # A model that CP-SAT cannot solve in time is given fewer constraints, and more work.
-        self._work, self._stacks = self._parameters.master_work, self._parameters.stack_sizes
 
     def select(self, whole: Space, one: Round, lap: int) -> Selection | None:
         """The best choice of candidates if large pieces pack as badly as the round assumes."""
@@ -55,34 +52,31 @@ class Selector:
         strict = self._goal.is_policy or one.new_types
         cutoff_ms = found.cutoff_ms * (1 + inflation * (not strict))
         # Where memory is nearly full, only a little inflation leaves any choice.
-        of_memory = inflation * self._random.uniform(0.5, 1.5) if lap else inflation
-        for _ in range(5):
+        most = inflation * self._random.uniform(0.5, 1.5) if lap else inflation
+        for of_memory in most / 2 ** np.arange(5):
             space = inflated(whole.only(usable), inflation, of_memory, found.bound_ms or 1.0)
-            prices, of_memory = prices_of(space, self._engine), of_memory / 2
+            prices = prices_of(space, self._engine)
             if prices.bound_ms <= min(cutoff_ms, space.worst_ms):
                 break
         else:
             return None
-        cutoff_ms = min(cutoff_ms, space.worst_ms * FLOAT_SLACK)
         listed = np.unique(stand_ins(space, prices, parameters.shortlist))
         unbundled = parameters.unbundled_tables // len(space.ranks.class_size)
-        short = self._by_host(space.only(listed)) if one.by_host else None
-        master = self._master(
-            short or space.only(listed), prices.only(listed), unbundled, cutoff_ms
-        )
+        if one.by_host and self._can_name_hosts(space, len(listed)):
+            space = inflated(space.by_host(), inflation, of_memory, found.bound_ms or 1.0)
+        cutoff_ms = min(cutoff_ms, space.worst_ms * FLOAT_SLACK)
+        master = self._master(space.only(listed), prices.only(listed), unbundled, cutoff_ms)
         if one.new_types:
             master.types_are_new(self._tried.values())
         self._goal.set_for_master(master)
-        solver, status = self._solve(master, self._work)
+        solver, status = self._solve(master, parameters.master_work)
         if status == cp_model.INFEASIBLE:
             return None
-        gap = abs(solver.objective_value - solver.best_objective_bound)
-        if status not in SOLVED or gap > parameters.lost_gap * abs(solver.objective_value):
-            self._work, self._stacks = (
-                min(1.5 * self._work, 4 * parameters.master_work * (1 + lap)),
-                self._stacks // 2,
-            )
+        gap = abs(1 - solver.best_objective_bound / (solver.objective_value or 1))
+        if status not in SOLVED or gap > parameters.failed_gap:
+            self._ease(lap)
             if status not in SOLVED or not (self._tried or self._goal.is_policy):
+                # The LP's cheapest candidates stand in, so that the local search can begin.
                 picks = usable[space.cheapest_by_menu(prices.floor_ms)][whole.menu_of]
                 self._tried[b""] = whole.used_by(picks)
                 return selection_of(whole, picks, prices.bound_ms)
@@ -92,33 +86,25 @@ class Selector:
         self._tried[features.tobytes()] = features
         if not one.new_types and inflation <= self._least_inflation:
             margins = float(np.prod(1 + whole.features.margin[features]))
-            proven = 1 - gap / max(1, abs(solver.objective_value))
-            self.hope_ms = selection.step_ms * margins * proven * (1 - inflation / 2)
+            self.hope_ms = selection.step_ms * margins * (1 - gap) * (1 - inflation / 2)
             self._least_inflation = inflation
         return selection
 
     def prove(self, whole: Space, prices: Prices) -> None:
-        """Solves the model as a relaxation, and again for as long as its answers break cuts."""
-        parameters, engine = self._parameters, self._engine
-        stand_in = stand_ins(whole, prices, 2 * parameters.shortlist)
-        listed = np.unique(stand_in)
-        if len(listed) * len(whole.ranks.class_size) > parameters.bound_variables:
+        """Raises the bound by the model as a relaxation, and then by the one that names hosts."""
+        stand_in = stand_ins(whole, prices, 2 * self._parameters.shortlist)
+        listed, end = np.unique(stand_in), self._engine.work + self._parameters.bound_work
+        if len(listed) * len(whole.ranks.class_size) > self._parameters.bound_variables:
             return
-        pooled, end = optimistic(whole, stand_in).only(listed), engine.work + parameters.bound_work
-        for space in filter(None, (pooled, self._by_host(pooled))):
-            self._prove(space, prices.only(listed), whole.worst_ms, end)
+        named = [whole.by_host()] if self._can_name_hosts(whole, len(listed)) else []
+        cutoff_ms = min(self._found.cutoff_ms, whole.worst_ms * FLOAT_SLACK)
+        for space in (whole, *named):
+            relaxed = optimistic(space, stand_in).only(listed)
+            self._prove(relaxed, prices.only(listed), cutoff_ms, end)
 
-    def _by_host(self, space: Space) -> Space | None:
-        """The same with each host as a class of its own, if that tells more and stays small."""
-        hosts = len(space.ranks.host_bytes)
-        if hosts == len(space.ranks.class_size) or hosts > self._parameters.named_hosts:
-            return None
-        small = hosts * len(space.menu) <= self._parameters.host_variables
-        return replace(space, ranks=space.ranks.by_host()) if small else None
-
-    def _prove(self, space: Space, prices: Prices, worst_ms: float, end: float) -> None:
-        found, engine = self._found, self._engine
-        cutoff_ms, known = min(found.cutoff_ms, worst_ms * FLOAT_SLACK), -1
+    def _prove(self, space: Space, prices: Prices, cutoff_ms: float, end: float) -> None:
+        """Solves the model again for as long as its answers break cuts, or until the work `end`."""
+        found, engine, known = self._found, self._engine, -1
         while known < len(self.cuts) and engine.work < end and not found.is_settled():
             master, known = self._master(space, prices, len(space.menus), cutoff_ms), len(self.cuts)
             master.minimise_step()
@@ -128,12 +114,23 @@ class Selector:
             else:
                 found.raise_bound(math.inf if master.cutoff_ms == cutoff_ms else master.cutoff_ms)
 
+    def _can_name_hosts(self, space: Space, candidates: int) -> bool:
+        """Whether a class for each host would tell more, and keep the model small."""
+        hosts, parameters = len(space.ranks.host_bytes), self._parameters
+        small = 2 * hosts * candidates <= parameters.bound_variables
+        return small and len(space.ranks.class_size) < hosts <= parameters.named_hosts
+
+    def _ease(self, lap: int) -> None:
+        """Gives the solves after a failed one more work, and fewer constraints."""
+        now, usual = self._parameters, self._engine.parameters.master_work
+        work = min(1.5 * now.master_work, 4 * usual * (1 + lap))
+        self._parameters = replace(now, master_work=work, stack_sizes=now.stack_sizes // 2)
+
     def _master(self, space: Space, prices: Prices, unbundled: int, cutoff_ms: float) -> Master:
         unit_ms, bundles = self._found.bound_ms or 1.0, bundles_of(space, prices, unbundled)
         cutoff_ms = min(cutoff_ms, _WIDEST_RANGE * unit_ms)
         self._engine.charge(calls=5000, cells=1000 * len(space.menu) * space.device)
-        stacks = self._stacks // len(space.ranks.class_size)
-        return Master(space, bundles, unit_ms, cutoff_ms, self.cuts, stacks, self._parameters)
+        return Master(space, bundles, unit_ms, cutoff_ms, self.cuts, self._parameters)
 
     def _solve(
         self, master: Master, work: float

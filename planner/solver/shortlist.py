@@ -51,7 +51,7 @@ def stand_ins(space: Space, prices: Prices, length: int) -> Ints:
         closer = smaller < relief[later]
         relief[later[closer]], nearest[later[closer]] = smaller[closer], later[closer] - distance
 
-    regret = np.maximum(prices.floor_ms[order] / step_ms - 1, 0)
+    regret = np.clip(prices.floor_ms[order] / step_ms - 1, 0, 1e9)
     merit = relief * np.sqrt(space.counts[space.menu[order]]) / (1 + 10 * regret)
     length = max(length, np.isinf(relief).sum() + length // 2 // len(ranks.class_size))
     listed = np.argsort(-merit, kind="stable")[:length]

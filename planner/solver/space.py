@@ -71,7 +71,8 @@ class Space:
     kind: Ints
     # The dimension to which each of a shard's costs adds.
     dimensions: Ints
-    # By candidate, host speed and cost: the least, mean and most of a piece's shards, and its first.
+    # By candidate, class of hosts and cost: the least, mean, most and first of a piece's shards.
+    # The mean is over the shards that lie in the class.
     least: Floats
     mean: Floats
     most: Floats
@@ -88,6 +89,12 @@ class Space:
         """The same job with `change` applied to `least`, `mean`, `most` and `first`."""
         least, mean, most, first = map(change, (self.least, self.mean, self.most, self.first))
         return replace(self, least=least, mean=mean, most=most, first=first)
+
+    def by_host(self) -> "Space":
+        """The same job with each host as a class of its own. It undoes `resized`."""
+        ranks = replace(self.ranks, host_class=np.arange(self.ranks.world) // self.ranks.local)
+        least, mean, most, first = _summaries(self.candidates, ranks, self.phases[0].activity == "all")
+        return replace(self, ranks=ranks, least=least, mean=mean, most=most, first=first)
 
     @property
     def device(self) -> int:
@@ -161,8 +168,7 @@ class Space:
 
     def sizes(self, costs: Floats, dimension: int) -> Floats:
         """By candidate and class of hosts: one dimension of `least`, `mean` or `most`."""
-        own = np.einsum("csx,cx->cs", costs, self.dimensions == dimension)
-        return np.asarray(own[:, self.ranks.class_speed])
+        return np.asarray(np.einsum("ckx,cx->ck", costs, self.dimensions == dimension))
 
     def used_by(self, candidates: Ints) -> Bools:
         """The features of a plan that takes these candidates."""
@@ -196,7 +202,8 @@ def space_of(menus: Sequence[Menu], traits: Sequence[Traits], cluster: Cluster) 
                 examples.append((table, one))
     kind = np.array(of_candidate)
     span = np.array([one.span for _, one in examples])[kind]
-    least, mean, most, first = _summaries(candidates, traits[0].objective == "slowest_rank")
+    ranks = ranks_of(cluster)
+    least, mean, most, first = _summaries(candidates, ranks, traits[0].objective == "slowest_rank")
 
     # A phase is level if only world-wide pieces with equal shards take part in it.
     uneven = (most.max(axis=1) > least.min(axis=1)) | (span < cluster.world_size)[:, None]
@@ -208,7 +215,7 @@ def space_of(menus: Sequence[Menu], traits: Sequence[Traits], cluster: Cluster) 
     last = len(index) - 1
     dimensions = np.array([[*(index.get(p, last) for p in row), last + 1, last + 2] for row in own])
     return Space(
-        ranks=ranks_of(cluster),
+        ranks=ranks,
         menus=menus,
         phases=list(index),
         features=_features(examples, cluster),
@@ -237,22 +244,29 @@ def _any_by_kind(flags: Bools, kind: Ints) -> Bools:
     return np.transpose([np.bincount(kind, column) > 0 for column in flags.T])
 
 
-def _summaries(candidates: NDArray[Any], one_phase: bool) -> tuple[Floats, ...]:
+def _summaries(candidates: NDArray[Any], ranks: Ranks, one_phase: bool) -> tuple[Floats, ...]:
     """The least, mean, most and first of each cost among the shards of each candidate's piece."""
-    costs = np.concatenate([one.costs for one in candidates])[..., :CACHE_COLUMN]
+    costs = np.concatenate([one.costs for one in candidates])[:, ranks.class_speed, :CACHE_COLUMN]
     if one_phase:
         costs[..., 0], costs[..., 1:DEVICE] = costs[..., TIME].sum(axis=-1), 0
     patterns = {id(one.blocks): one.blocks for one in candidates}
-    known = {key: np.bincount(blocks) / len(blocks) for key, blocks in patterns.items()}
+    known = {key: _block_shares(blocks, ranks) for key, blocks in patterns.items()}
     shares = [known[id(one.blocks)] for one in candidates]
     first = np.cumsum([0, *map(len, shares[:-1])])
-    weighted = costs * np.concatenate(shares)[:, None, None]
+    weighted = costs * np.concatenate(shares)[..., None]
     return (
         np.minimum.reduceat(costs, first),
         np.add.reduceat(weighted, first),
         np.maximum.reduceat(costs, first),
         costs[first + [one.blocks[0] for one in candidates]],
     )
+
+
+def _block_shares(blocks: Ints, ranks: Ranks) -> Floats:
+    """By distinct row block and class: its share of a piece's shards there."""
+    counts = np.zeros((blocks.max() + 1, len(ranks.class_size)))
+    np.add.at(counts, (np.resize(blocks, ranks.world), ranks.host_class), 1)
+    return np.asarray(counts / ranks.class_size)
 
 
 def _features(examples: Sequence[tuple[Traits, Candidate]], cluster: Cluster) -> Features:
