@@ -168,6 +168,10 @@ class Layout:
             fixed_ms += space.contention * mean_ms
         return fixed_ms
 
+    def margins(self) -> float:
+        """The factor by which the features in use must shorten the step to be believed."""
+        return float(np.prod(1 + self.space.features.margin[self.features]))
+
     def fits(self, used: Floats) -> bool:
         return bool((used[self.phases :] <= self.capacity).all())
 
@@ -190,10 +194,9 @@ class Layout:
 
     def solution(self, used: Floats) -> Solution:
         space, step_ms = self.space, self.step_ms(used)
-        margins = float(np.prod(1 + space.features.margin[self.features]))
         spare = float((self.capacity[0] - used[self.memory]).min() * self.units[self.memory])
         chosen = space.candidates[self.picks].tolist()
-        return Solution(chosen, self.starts.copy(), step_ms, step_ms * margins, spare)
+        return Solution(chosen, self.starts.copy(), step_ms, step_ms * self.margins(), spare)
 
 
 def layout_of(space: Space, picks: Ints, starts: Sequence[Starts], unit_ms: float) -> Layout:

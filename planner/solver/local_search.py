@@ -13,6 +13,7 @@ from planner.candidates.candidate import TIME
 from planner.problem.arrays import Bools, Floats, Ints
 from planner.solver.engine import Engine
 from planner.solver.goal import Goal
+from planner.solver.incumbent import Incumbent
 from planner.solver.layout import Layout
 from planner.solver.master import Selection
 from planner.solver.moves import Moves
@@ -65,21 +66,23 @@ class LocalSearch:
         # Whether it may change a table's type and kernel, as a policy always may.
         self._repairs = goal.is_policy or not selection.step_ms
         self.best: Solution | None = None
-        self.is_improving, self._aim = True, self._parameters.aim
-        # Until there is a plan: the iterations so far, and the least overflow.
-        self._iterations, self._closest = 0, math.inf
+        self.is_improving, self._aim, self._iterations = True, self._parameters.aim, 0
         self._review()
 
-    def standing(self) -> tuple[tuple[float, ...], float]:
-        """Lower is better. Searches without a plan come last, by how little they overflowed."""
-        return self._goal.score(self.best) if self.best else (math.inf,), self._closest
+    def standing(self) -> tuple[float, ...]:
+        """Lower is better: its plan's score or, until it has one, the step that it aims for."""
+        if self.best or self._goal.is_policy:
+            return self._goal.score(self.best) if self.best else (math.inf,)
+        layout = self.layout
+        aim_ms = self._moves.target[: layout.phases, 0].sum() * layout.unit_ms + layout.fixed_ms()
+        return (aim_ms * layout.margins(),)
 
-    def run(self, iterations: int, bound_ms: float) -> None:
-        """Takes one turn. It ends early once the step is within the user's gap of `bound_ms`."""
+    def run(self, iterations: int, found: Incumbent) -> None:
+        """Takes one turn. It ends early once the step is within the user's gap of the bound."""
         moves, ranks, parameters = self._moves, self._space.ranks, self._parameters
-        before = self.standing()
+        before, rival_ms = self.best, found.best.ms_with_margins if found.best else math.inf
         for _ in range(iterations):
-            if self._has_arrived(bound_ms) or self._engine.out_of_time():
+            if self._has_arrived(found.bound_ms) or self._engine.out_of_time():
                 break
             for span in sorted({1, ranks.local} - {ranks.world}):
                 moves.swap(span)
@@ -87,13 +90,14 @@ class LocalSearch:
             if moves.sites.groups:
                 moves.move_group()
                 self._review()
-            self._retarget()
+            self._retarget(rival_ms)
             moves.choose_again(self._allowed, self._type_and_kernel * (not self._repairs))
             self._review()
             change = np.where(moves.over > 0, parameters.weight_growth, parameters.weight_decay)
             least = self._least_weight
             moves.weight = np.clip(moves.weight * change, least, least * _MOST_WEIGHT)
-        self.is_improving = self.standing() < before
+        hopeful = self.best is None and self.standing() < (rival_ms,)
+        self.is_improving = hopeful or self.best is not before
         step_ms = self.best.step_ms if self.best else math.inf
         if not self._repairs and step_ms > self._hope_ms * (1 + parameters.repair_shortfall):
             self._repairs = self.is_improving = True
@@ -123,7 +127,6 @@ class LocalSearch:
         """Keeps the layout if it is valid and the best so far, and then aims lower."""
         layout, moves = self.layout, self._moves
         used = moves.measure()
-        self._closest = min(self._closest, float(moves.over.max()))
         if not layout.fits(used):
             return
         peaks = used[: layout.phases].max(axis=1)
@@ -145,7 +148,7 @@ class LocalSearch:
         changed = self._type_and_kernel[layout.picks] != self._type_and_kernel[self._selected]
         self.best = found._replace(repaired=int(changed.sum()) if self._hope_ms else len(changed))
 
-    def _retarget(self) -> None:
+    def _retarget(self, rival_ms: float) -> None:
         """Sets the sum of the phases' targets, and shifts time from easy phases to hard ones."""
         layout, moves, parameters = self.layout, self._moves, self._parameters
         phases, best = layout.phases, self.best
@@ -159,7 +162,8 @@ class LocalSearch:
             total = (best.step_ms - layout.fixed_ms()) / layout.unit_ms * (1 - self._aim)
         else:
             self._iterations += 1
-            total = targets.sum() * (1 + parameters.patience * min(1 + self._iterations / 20, 10))
+            growth = parameters.patience * min(1 + self._iterations / parameters.accel, 10)
+            total = targets.sum() * (1 + growth * (self.standing() < (rival_ms,)))
         need = np.clip(
             moves.over[:phases].max(axis=1), -parameters.phase_shift, parameters.phase_shift
         )

@@ -73,6 +73,7 @@ class Parameters:
     aim_decay: float = 0.95
     # Until it has a plan, the time that it allows grows by this share in each iteration.
     patience: float = 0.003
+    accel: float = 20
     # The share of the step that one iteration may move from one phase's target to another's.
     phase_shift: float = 0.001
     # An overflow by the share x of the step or the memory costs weight * x * (1 + steepness * x).

@@ -133,7 +133,7 @@ class Search:
         self._narrow()
 
     def _turn(self, search: LocalSearch) -> None:
-        search.run(int(self._engine.parameters.turn * self._scale), self.found.bound_ms)
+        search.run(int(self._engine.parameters.turn * self._scale), self.found)
         if search.best:
             self.found.offer(search.best)
 
