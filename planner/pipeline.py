@@ -20,6 +20,7 @@ from planner.solver.policies.previous_plan import PreviousPlan
 from planner.solver.solve import chosen_plan
 from planner.solver.variant import Variant
 from planner.verify import fault_messages
+from planner.verify.drop_in import drop_in_warnings
 from planner.verify.warnings import warnings_of
 
 # About how much longer verifying a plan takes than reading its tables' traits.
@@ -86,6 +87,9 @@ def solve_problem(
     warnings = [*warnings, *found.warnings]
     if policy.previous:
         warnings += PreviousPlan(problem, traits, policy.previous).warnings(placements)
+    if problem.drop_in:
+        steps = (found.without_replicas_ms, solution.step_ms)
+        warnings += drop_in_warnings(problem, traits, placements, *steps)
     warnings += warnings_of(problem, traits, placements)
     if engine.cut_short or engine.hurried:
         warnings.append(cut_short_warning(options))

@@ -18,7 +18,7 @@ from planner.problem.reserve import reserve_of, with_reserve
 from planner.problem.result import Result
 from planner.report.progress import Progress
 from planner.runtime import planner_base as base
-from planner.runtime.collective import from_first_rank, group_or_world
+from planner.runtime.collective import from_first_rank, group_or_world, job_size
 from planner.runtime.discovery import sharders_in_use
 from planner.runtime.enumerator import read_enumerator
 from planner.runtime.frozen import refuse_frozen
@@ -34,8 +34,8 @@ from planner.runtime.topology import default_topology, read_topology
 
 # These only steer torchrec's search, or report on it.
 _IGNORED = {
-    "proposer": "CP-SAT chooses among the candidates",
-    "partitioner": "CP-SAT places the shards",
+    "proposer": "a CP-SAT model chooses each table's type and kernel",
+    "partitioner": "a local search places the shards",
     "performance_model": "objective= says how ranks' estimated times make a step",
     "stats": "print(planner.result) reports the plan",
 }
@@ -51,6 +51,8 @@ class CpSatPlanner(base.ShardingPlanner):
 
     It reads `enumerator`, warns of the parts of torchrec's search that it ignores, and refuses
     `callbacks` and `plan_loader`.
+    The job keeps its own `DistributedModelParallel` and optimizers, so choices that would harm a
+    table's training under those are opt-in, or never made.
     `result` is the last `Plan`. Errors are both shardplan's and torchrec's `PlannerError`.
     `debug` is accepted, and has nothing to switch on: `result` always holds every detail.
     """
@@ -136,8 +138,11 @@ class CpSatPlanner(base.ShardingPlanner):
             objective=objective,
             mode=mode,
             exact_partition=True,
+            drop_in=True,
         )
         self._progress = progress
+        # The size of the process group, while `collective_plan` runs.
+        self._group_size: int | None = None
         self.result: Plan | None = None
 
     def plan(self, module: Any, sharders: Sequence[Any] | None = None) -> Any:
@@ -153,9 +158,13 @@ class CpSatPlanner(base.ShardingPlanner):
         self.result = None
         with as_planner_errors():
             group = group_or_world(pg)
-            if type(self).plan is not CpSatPlanner.plan:
-                return self._through_subclass(module, sharders, group)
-            result = from_first_rank(group, lambda: self._solve(module, sharders, warn_here))
+            self._group_size = group.size()
+            try:
+                if type(self).plan is not CpSatPlanner.plan:
+                    return self._through_subclass(module, sharders, group)
+                result = from_first_rank(group, lambda: self._solve(module, sharders, warn_here))
+            finally:
+                self._group_size = None
             return self._finish(result, module, sharders)
 
     def _through_subclass(self, module: Any, sharders: Sequence[Any] | None, group: Any) -> Any:
@@ -197,6 +206,10 @@ class CpSatPlanner(base.ShardingPlanner):
             pipeline=self._job.pipeline or (None if inventory.quantised else job.pipeline),
         ).problem_on(self._cluster, inventory)
         warnings += self._warnings
+        ranks = self._group_size or job_size()
+        if ranks > self._cluster.world_size and problem.mode == "training":
+            problem = problem.model_copy(update={"part_of_job": True})
+            warnings.append(_part_of_job_warning(ranks, self._cluster.world_size))
         if inventory.quantised and self._storage_reservation is None:
             # torchrec's default is for training, with six copies of the dense model.
             reserve = reserve_of(problem, None, inventory.dense_bytes)
@@ -222,6 +235,8 @@ class CpSatPlanner(base.ShardingPlanner):
                     deadline,
                 )
         except InfeasibleError as error:
+            if problem.part_of_job:
+                emit(_part_of_job_warning(ranks, self._cluster.world_size))
             if lacks_storage(error, problem):
                 raise InsufficientStorageError(*error.args) from None
             raise
@@ -231,3 +246,12 @@ class CpSatPlanner(base.ShardingPlanner):
             return base.ShardingPlan({})
         self.result = Plan(result, sharders_in_use(module, sharders))
         return build(result, self._cluster.device)
+
+
+def _part_of_job_warning(ranks: int, planned: int) -> str:
+    return (
+        f"The process group has {ranks} ranks and the Topology {planned}, so the plan is taken to "
+        "be for one sharding group of a DMPCollection. It leaves out what that cannot run, and "
+        "does not price the sync. To plan the whole 2D job, give a Topology of all its ranks and "
+        f"replicas=. For a model on only {planned} ranks, give their group to collective_plan()."
+    )

@@ -1,5 +1,6 @@
 """Which sharding types, kernels and widths one table may use. docs/safety.md has the evidence."""
 
+import math
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -7,9 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from constraints import vocabulary as words
+from constraints.rule import Rule, named_types
 from constraints.use import pairs_among, spelt_out
 from constraints.vocabulary import KERNEL, Kernel, Pair, ShardingType
 from planner.candidates.rank_rules import RankRules
+from planner.problem.collectives import batch_multiple, collectives_of
+from planner.problem.hazards import stock_width
 from planner.problem.problem import Cluster, Problem, Sharder
 from planner.problem.release import Release
 from planner.problem.traits import DEFAULT_LOAD_FACTOR, Traits
@@ -38,6 +42,10 @@ class Request:
     min_partition: int | None
     # The types whose opt-in choices it may take.
     opened: frozenset[ShardingType]
+    # Those that it may take as far as torchrec's planner would, given the same rule.
+    opened_as_stock: frozenset[ShardingType]
+    # Why it must not be data_parallel, although it could run so.
+    against_replicas: str | None
     rank_rules: RankRules | None
     wrapper: Wrapper | None
     # The module, if it has a sharder of its own.
@@ -46,6 +54,7 @@ class Request:
     release: Release
     variable_batch: bool
     exact_partition: bool
+    sharding_group: bool
     # Facts about the table's collection.
     beside_mean: bool
     awkward_feature: str | None
@@ -79,6 +88,15 @@ def permit_of(problem: Problem) -> Permit:
     )
 
 
+def opened_by(rule: Rule, problem: Problem) -> frozenset[ShardingType]:
+    """The types whose opt-in choices a rule opens in full.
+
+    A job that swaps its planner has rules that were written for torchrec's, to which naming
+    column_wise means only wide shards.
+    """
+    return named_types(rule).difference(words.COLUMN_SPLIT_TYPES if problem.drop_in else ())
+
+
 def options_of(
     request: Request, sharder: Sharder, permit: Permit, cluster: Cluster, last_resort: bool
 ) -> tuple[list[Option], list[str]]:
@@ -99,7 +117,8 @@ def options_of(
                 or _sharder_objection(sharder, by_name or kind in permit.named, kind, kernel)
                 or (request.rank_rules and request.rank_rules.objection(kind, cluster))
                 or _type_objection(request, cluster, kind)
-                or _kernel_objection(request.traits, cluster, kind, kernel)
+                or _codec_objection(request.traits, cluster, kind)
+                or _kernel_objection(request, cluster, kind, kernel)
             )
         )
         widths = [] if reason else _widths(request, cluster, kind, kernel, last_resort)
@@ -143,6 +162,9 @@ def caveat_for(request: Request, cluster: Cluster, option: Option) -> str | None
     if option.sharding_type in request.opened:
         return None
     splits = option.width < request.traits.dim and not request.min_partition
+    if option.sharding_type in request.opened_as_stock:
+        narrower = splits and option.width < stock_width(request.traits.dim)
+        return request.traits.hazards.column_shards if narrower else None
     return caveat_of(request.traits, cluster, option.sharding_type, splits)
 
 
@@ -162,7 +184,9 @@ def _type_objection(request: Request, cluster: Cluster, kind: ShardingType) -> s
         return f"an EmbeddingCollection does not support {kind}"
     if table.sequence and kind == "data_parallel" and cluster.device == "cpu":
         return "on a CPU the dense kernel of data_parallel pools a sequence table's rows"
-    if cluster.replication and kind == "table_column_wise":
+    if kind == "data_parallel" and request.against_replicas:
+        return request.against_replicas
+    if request.sharding_group and kind == "table_column_wise":
         return "DMPCollection crashes on table_column_wise (use column_wise)"
     if kind in request.release.lacks:
         return f"{request.release.name} lacks {kind}"
@@ -202,10 +226,18 @@ def must_reach_every_rank(table: Traits, cluster: Cluster, kind: ShardingType) -
     return narrow_output and cluster.span(kind) < cluster.world_size
 
 
+def _codec_objection(table: Traits, cluster: Cluster, kind: ShardingType) -> str | None:
+    for collective in table.broken_collectives:
+        if collective in collectives_of(table, kind, cluster):
+            return f"the sharder's codecs cannot run its {collective} on {cluster.device}"
+    return None
+
+
 def _kernel_objection(
-    table: Traits, cluster: Cluster, kind: ShardingType, kernel: Kernel
+    request: Request, cluster: Cluster, kind: ShardingType, kernel: Kernel
 ) -> str | None:
-    if cluster.replication and KERNEL[kernel].cached:
+    table = request.traits
+    if request.sharding_group and KERNEL[kernel].cached:
         return "a sync of replicas does not flush the cache, so cached rows would not be averaged"
     on_host = KERNEL[kernel].offloaded or (table.states_on_host and KERNEL[kernel].fused)
     in_pod = cluster.pod_size > 1 and cluster.device != "cpu"
@@ -231,6 +263,9 @@ def _widths(
     step = _width_step(request.traits, cluster, kernel)
     if step == 1 and kind not in words.COLUMN_SPLIT_TYPES:
         return [dim]
+    if batch_multiple(request.traits, kind, step, cluster) > 1:
+        # A split must not cost the table any batch size that its codecs can run.
+        step = math.lcm(step, math.gcd(dim, request.traits.codec_block))
     narrowest = dim
     if kind in words.COLUMN_SPLIT_TYPES:
         usual = step if last_resort else USUAL_NARROWEST
@@ -283,10 +318,19 @@ def caveat_of(
     table: Traits, cluster: Cluster, kind: ShardingType, splits_columns: bool
 ) -> str | None:
     """Why the choice is opt-in, if it is."""
+    hazards = table.hazards
     if splits_columns and table.optimizer in words.ROW_COUPLED_OPTIMIZERS:
         return f"splitting columns changes the updates of {table.optimizer}"
+    if splits_columns and hazards.column_shards:
+        return hazards.column_shards
     if kind == "grid_shard":
         return "torchrec's own planner uses grid_shard only on request"
+    if kind in words.ROW_SPLIT_TYPES and hazards.row_shards and not hazards.needs_row_shards:
+        return hazards.row_shards
+    if kind in words.HOST_WIDE_TYPES and hazards.host_shards:
+        return hazards.host_shards
+    if batch_multiple(table, kind, table.dim, cluster) > 1:
+        return f"the sharder's codec takes only multiples of {table.codec_block} numbers"
     if kind == "data_parallel" and table.needs_fused_optimizer:
         return "a data_parallel table would train without the fused optimizer's settings"
     if _needs_equal_batches(table, cluster, kind):

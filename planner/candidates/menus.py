@@ -8,10 +8,11 @@ from functools import lru_cache
 from constraints.rule import named_types
 from constraints.vocabulary import OFFLOADED_KERNELS, ShardingType
 from planner.candidates.candidate import Candidate, Menu
-from planner.candidates.legal import Option, Request, options_of, permit_of
+from planner.candidates.legal import Option, Request, opened_by, options_of, permit_of
 from planner.candidates.memory_fit import MemoryFit
 from planner.candidates.pricing import needs_companion, priced
 from planner.candidates.rank_rules import rank_rules_of
+from planner.problem.hazards import demands_replicas
 from planner.problem.problem import Cluster, Problem
 from planner.problem.traits import Traits, feature_names
 
@@ -151,15 +152,19 @@ def requests_of(
             gaps = [needs_companion(table.rows, span, cluster) for span in spans]
             position += gaps != previous
             previous = gaps
+            by_rule, harm = opened_by(rule, problem), table.hazards.replicas
             requests[index] = Request(
                 traits=table,
                 sharding_types=rule.sharding_types,
                 compute_kernels=rule.compute_kernels,
                 min_partition=rule.min_partition,
-                opened=named | named_types(rule) | (opened or {}).get(index, frozenset()),
+                opened=named | by_rule | (opened or {}).get(index, frozenset()),
+                opened_as_stock=named_types(rule) - by_rule,
+                against_replicas=None if harm and demands_replicas(problem, entry) else harm,
                 release=problem.release,
                 variable_batch=variable_batch,
                 exact_partition=problem.exact_partition,
+                sharding_group=problem.is_sharding_group,
                 rank_rules=rank_rules[index],
                 wrapper=entry.wrapper,
                 own_sharder=module if module in problem.module_sharders else None,

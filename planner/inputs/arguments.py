@@ -76,6 +76,8 @@ class Arguments:
     warnings: tuple[str, ...] = ()
     # As in torchrec's planner, min_partition gives the width of column shards, and is no floor.
     exact_partition: bool | None = None
+    # The job's own DistributedModelParallel and optimizers run the plan.
+    drop_in: bool | None = None
 
     def with_files_read(self) -> "Arguments":
         """With a file's tables, and a job file's or a log's settings where none are given."""
@@ -169,6 +171,7 @@ class Arguments:
             pipeline=self.pipeline,
             variable_batch=self.variable_batch,
             exact_partition=bool(self.exact_partition),
+            drop_in=bool(self.drop_in),
             cost_model=self.cost_model_name(),
             objective=self.objective_name(),
             mode=self.mode_of(inventory, cluster),

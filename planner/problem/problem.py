@@ -39,6 +39,7 @@ _Item = TypeVar("_Item")
 Ranks = Annotated[int, Field(gt=0, le=MOST_RANKS), NoBool]
 # FBGEMM's arguments, with enums as their lower-case names.
 FusedParams = dict[str, bool | int | float | str | None]
+Collective = Literal["all_to_all", "reduce_scatter"]
 WireBytes = tuple[Annotated[int, Field(ge=1, le=8)], Annotated[int, Field(ge=1, le=8)]]
 
 
@@ -174,6 +175,12 @@ class Sharder(Frozen):
     # Bytes per element under quantised communication, forward and backward.
     all_to_all_bytes: WireBytes | None = None
     reduce_scatter_bytes: WireBytes | None = None
+    # The all-to-all's codecs take only multiples of so many numbers, forward and backward.
+    all_to_all_blocks: tuple[Count, Count] = (1, 1)
+    # Whether the forward codec pads to such a multiple. It cannot in a variable batch.
+    pads_blocks: bool = False
+    # Those that its codecs cannot run at all, on the device that was planned for.
+    broken_collectives: tuple[Collective, ...] = ()
     # False when these fields are not enough to build the sharder again.
     rebuildable: bool = True
 
@@ -189,6 +196,8 @@ class Entry(Frozen):
     backward_params: FusedParams = Field(default_factory=dict)
     # Its weight has requires_grad=False. It is sharded under SGD with a learning rate of 0.
     frozen: bool = False
+    # Its init_fn may depend on the shape of the tensor that it fills.
+    own_init: bool = False
     wrapper: Wrapper | None = None
     # From statistics. Without it, every row counts as equally likely.
     skew: Skew | None = None
@@ -220,6 +229,10 @@ class Problem(Frozen):
     variable_batch: bool | None = None
     # As in torchrec's planner, min_partition gives the width of column shards, and is no floor.
     exact_partition: bool = False
+    # The job's own DistributedModelParallel and optimizers run the plan, and not Plan.shard().
+    drop_in: bool = False
+    # The cluster is only some of the job's ranks, so it is taken for a DMPCollection's group.
+    part_of_job: bool = False
     # "calibration" is the cluster's, if it has one, and torchrec's formulas for all that it lacks.
     # Plans of formats 1 and 2 have that. "auto" has filled the gaps with the device's defaults.
     cost_model: Literal["auto", "torchrec", "calibration"] = "calibration"
@@ -245,6 +258,10 @@ class Problem(Frozen):
         if self.variable_batch is None:
             return any(entry.rule.batch_sizes for entry in self.entries)
         return self.variable_batch
+
+    @property
+    def is_sharding_group(self) -> bool:
+        return self.part_of_job or self.cluster.replication is not None
 
     @property
     def use_names_types(self) -> bool:

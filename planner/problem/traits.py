@@ -1,5 +1,6 @@
 """What a table amounts to once its rule, sharder and optimizer are applied, as torchrec would."""
 
+import math
 import re
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
@@ -16,7 +17,8 @@ from constraints.vocabulary import (
     Optimizer,
     Pipeline,
 )
-from planner.problem.problem import Entry, Problem
+from planner.problem.hazards import Hazards, hazards_of
+from planner.problem.problem import Collective, Entry, Problem
 from planner.problem.skew import Skew
 
 DEFAULT_LOAD_FACTOR = 0.2
@@ -83,6 +85,10 @@ class Traits:
     # Tables of one collection and sharding type share an FBGEMM kernel if this is equal.
     kernel_settings: Hashable
     objective: Objective
+    hazards: Hazards
+    # Under quantised communication, an all-to-all takes only multiples of so many numbers.
+    codec_block: int
+    broken_collectives: tuple[Collective, ...]
     inference: bool = False
     # In inference: whether its collection has a floating-point table, and so cannot be split.
     beside_float: bool = False
@@ -91,10 +97,11 @@ class Traits:
 def traits_of(problem: Problem) -> list[Traits]:
     """The traits of every table. Raises `InputError` with all that is inconsistent."""
     found, faults, pipeline = [], _collection_faults(problem), _pipeline(problem)
+    variable_batch = problem.has_variable_batch
     floats = {_collection(e) for e in problem.entries if e.table.dtype not in INTEGER_TYPES}
     for entry in problem.entries:
         try:
-            found.append(_traits(problem, entry, pipeline, floats))
+            found.append(_traits(problem, entry, pipeline, variable_batch, floats))
         except InputError as error:
             faults.append(f"{entry.label!r}: {error}")
     if faults:
@@ -124,7 +131,11 @@ def _kernel_params(problem: Problem, entry: Entry) -> dict[str, Any]:
 
 
 def _traits(
-    problem: Problem, entry: Entry, pipeline: Pipeline, floats: Collection[Hashable]
+    problem: Problem,
+    entry: Entry,
+    pipeline: Pipeline,
+    variable_batch: bool,
+    floats: Collection[Hashable],
 ) -> Traits:
     table, rule, sharder = entry.table, entry.rule, problem.sharder_of(entry.table)
     if rule.device_group not in (None, problem.cluster.device):
@@ -176,6 +187,8 @@ def _traits(
     if skew and (stats or params.get("cache_algorithm") == "lfu"):
         # The curve is an LRU cache's, and the user's own figures come first.
         skew = Skew(ids_below=skew.ids_below)
+    forward_block, backward_block = sharder.all_to_all_blocks
+    padded = sharder.pads_blocks and not variable_batch
     return Traits(
         rows=table.num_embeddings,
         dim=table.embedding_dim,
@@ -215,6 +228,9 @@ def _traits(
         collection=(_collection(entry), table.embedding_dim if table.sequence else None),
         kernel_settings=(table.dtype, table.pooling, tuple(sorted(params.items()))),
         objective=problem.objective,
+        hazards=hazards_of(problem, entry, params, element_bytes + STATE_BYTES * element_states),
+        codec_block=math.lcm(1 if padded else forward_block, backward_block),
+        broken_collectives=sharder.broken_collectives,
         inference=inference,
         beside_float=inference and _collection(entry) in floats,
     )

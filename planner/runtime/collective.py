@@ -23,6 +23,11 @@ def group_or_world(group: Any, device: Any = None) -> Any:
     return group
 
 
+def job_size() -> int:
+    """The ranks of the running job, or 1 outside of one."""
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
 def gathered(group: Any, value: _Value) -> list[_Value]:
     values: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group=group)

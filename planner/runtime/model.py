@@ -20,6 +20,7 @@ from planner.runtime import quantised
 from planner.runtime.cpu_mends import cpu_warnings
 from planner.runtime.discovery import Found, repeated_children, sharders_in_use, survey
 from planner.runtime.fused_params import to_plain
+from planner.runtime.initialisers import is_elementwise
 from planner.runtime.kinds import FUSED, POOLED, SEQUENCE, by_kind, kind_of
 from planner.runtime.release import installed_release
 from planner.runtime.sharders import read_sharder
@@ -53,7 +54,13 @@ def read_model(model: nn.Module, sharders: Sequence[Any] | None, device: Device)
             frozen = not weight.requires_grad
             params = dict(FROZEN_PARAMS) if frozen else backward
             inventory.entries.append(
-                Entry(table=table, backward_params=params, frozen=frozen, wrapper=wrapper)
+                Entry(
+                    table=table,
+                    backward_params=params,
+                    frozen=frozen,
+                    own_init=not is_elementwise(config.init_fn),
+                    wrapper=wrapper,
+                )
             )
     _refuse_ties(model, collections, weights)
 

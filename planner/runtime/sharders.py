@@ -4,13 +4,13 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torchrec.distributed.types import CommOp, ModuleSharder
+from torchrec.distributed.types import ModuleSharder
 
 from constraints.errors import InputError
 from constraints.vocabulary import KERNELS, SHARDING_TYPES, Device
 from planner.problem.problem import Entry, Problem, Sharder
 from planner.runtime import kinds
+from planner.runtime.codecs import read_codecs
 from planner.runtime.fused_params import from_plain, fused_optimizer, is_restorable, to_plain
 
 _WRAPPED = {
@@ -29,12 +29,7 @@ def read_sharder(sharder: Any, kind: kinds.Kind, device: Device) -> Sharder:
     unchanged = _same_types(sharder, stock) and _same_types(inner, kind.table_sharder(stock))
     hidden = set(sharder.sharding_types("cuda")) - types if unchanged else set()
     on_request = hidden if types else set()
-    codecs = inner.qcomm_codecs_registry or {}
     sequence = kind in (kinds.SEQUENCE, kinds.MANAGED_SEQUENCE)
-    all_to_all = (
-        CommOp.SEQUENCE_EMBEDDINGS_ALL_TO_ALL if sequence else CommOp.POOLED_EMBEDDINGS_ALL_TO_ALL
-    )
-    reduce_scatter = None if sequence else codecs.get(CommOp.POOLED_EMBEDDINGS_REDUCE_SCATTER.name)
     # A fused collection has its own settings, and its sharder passes none on.
     params = {} if kind is kinds.FUSED else inner.fused_params or {}
     return Sharder(
@@ -45,8 +40,7 @@ def read_sharder(sharder: Any, kind: kinds.Kind, device: Device) -> Sharder:
         },
         on_request=tuple(name for name in SHARDING_TYPES if name in on_request),
         fused_params=to_plain(params),
-        all_to_all_bytes=_wire_bytes(codecs.get(all_to_all.name)),
-        reduce_scatter_bytes=_wire_bytes(reduce_scatter),
+        **read_codecs(inner.qcomm_codecs_registry, sequence, device),
         rebuildable=_state(sharder) == _state(stock) and is_restorable(params),
     )
 
@@ -100,12 +94,3 @@ def _state(value: Any) -> Any:
     if not isinstance(value, ModuleSharder):
         return value
     return type(value), {name: _state(held) for name, held in vars(value).items()}
-
-
-def _wire_bytes(codecs: Any) -> tuple[int, int] | None:
-    if codecs is None:
-        return None
-    # FBGEMM's codecs have this as a property, and torchrec's no-op codec as a method.
-    dtypes = (codec.quantized_dtype for codec in (codecs.forward, codecs.backward))
-    forward, backward = (d if isinstance(d, torch.dtype) else d() for d in dtypes)
-    return forward.itemsize, backward.itemsize

@@ -55,7 +55,7 @@ def needed_warnings(asked: Variant, solution: Solution) -> Iterator[str]:
         )
 
 
-def gain_remarks(variant: Variant, fastest: Fastest, engine: Engine) -> Iterator[Remark]:
+def gain_remarks(variant: Variant, fastest: Fastest, engine: Engine) -> Iterator[str]:
     """Says what opt-in choices would gain, if a short search with all of them finds much."""
     brief, fastest_ms = engine.for_side_search(), fastest.fastest.step_ms
     worth_ms = fastest_ms * (1 - _NOTABLE_GAIN)
@@ -73,7 +73,8 @@ def gain_remarks(variant: Variant, fastest: Fastest, engine: Engine) -> Iterator
         used = {best.candidates[t].sharding_type for own in caveats.values() for t in own}
         names = "|".join(kind for kind in SHARDING_TYPES if kind in used)
         how = f"add {names!r} to use" if variant.problem.use else f"pass use=['*', {names!r}]"
-        yield Remark(
+        # Those who only swap their planner never see Plan.warnings.
+        yield (str if variant.problem.drop_in else Remark)(
             f"With {names} the estimated step would be {1 - best.step_ms / fastest_ms:.0%} "
             f"shorter, at {best.step_ms:.4g} ms. That is opt-in, because "
             f"{', and '.join(caveats)}. To allow it, {how}."

@@ -17,6 +17,7 @@ from planner.solver.opt_in import (
 )
 from planner.solver.policies import by_policy
 from planner.solver.policies.previous_plan import PreviousPlan
+from planner.solver.replica_cost import step_without_replicas
 from planner.solver.simplify import with_ties_broken
 from planner.solver.solution import Solution
 from planner.solver.variant import Variant
@@ -29,6 +30,8 @@ class Chosen(NamedTuple):
     lower_bound_ms: float
     fastest_ms: float
     warnings: Sequence[str]
+    # Only for a drop-in plan that replicates tables.
+    without_replicas_ms: float | None
 
 
 def chosen_plan(
@@ -52,4 +55,5 @@ def chosen_plan(
             warnings.append(remark)
     engine.report(solution.step_ms, fresh.bound_ms)
     warnings += [*needed_warnings(asked, solution), *gain_remarks(variant, fresh, engine)]
-    return Chosen(solution, fresh.bound_ms, fresh.fastest.step_ms, warnings)
+    without_replicas_ms = step_without_replicas(variant, solution, engine)
+    return Chosen(solution, fresh.bound_ms, fresh.fastest.step_ms, warnings, without_replicas_ms)

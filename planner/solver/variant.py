@@ -10,12 +10,11 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 
 from constraints.errors import Conflict
-from constraints.rule import named_types
 from constraints.use import use_of
 from constraints.vocabulary import COLUMN_SPLIT_TYPES, PAIRS, SHARDING_TYPES, ShardingType
 from planner.candidates.candidate import Candidate, Menu
 from planner.candidates.conflicts import evident_conflict
-from planner.candidates.legal import caveat_of, permit_of
+from planner.candidates.legal import caveat_of, opened_by, permit_of
 from planner.candidates.menus import MenuCache, Opened, drop_equivalent_types, simpler_options
 from planner.cost.calibrated import fixed_ms
 from planner.problem.problem import Problem
@@ -97,7 +96,8 @@ class Variant:
         unnamed = {kind for kind, _ in permit_of(problem).used} - problem.named_types
         for index, kinds in wanted.items():
             rule, table = problem.entries[index].rule, self.traits[index]
-            closed = unnamed.intersection(kinds, rule.sharding_types or kinds) - named_types(rule)
+            closed = unnamed.intersection(kinds, rule.sharding_types or kinds)
+            closed -= opened_by(rule, problem)
             if held_back := frozenset(
                 kind
                 for kind in closed

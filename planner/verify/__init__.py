@@ -21,7 +21,9 @@ from planner.verify.collection import collection_faults
 from planner.verify.layout import layout_faults
 from planner.verify.tables import (
     Placed,
+    codec_checks,
     group_faults,
+    hazard_checks,
     inference_checks,
     kernel_checks,
     release_checks,
@@ -85,6 +87,7 @@ def find_faults(
             checks["unsafe", 1] = kernel_checks(placed, cluster, device == "cpu")
             checks["unsafe", 3] = release_checks(problem, placed, device, variable_batch)
             checks["unsafe", 3] |= replica_checks(problem, placed)
+            checks["unsafe", 4] = codec_checks(placed, cluster) | hazard_checks(problem, placed)
         faults += [
             Fault(kind, f"{entry.label!r} ({':'.join(pair)}): {why}.", since)
             for (kind, since), broken in checks.items()

@@ -7,7 +7,9 @@ from typing import NamedTuple
 from constraints import vocabulary as words
 from constraints.errors import some_of
 from constraints.rule import apart_labels
+from planner.problem.collectives import collectives_of
 from planner.problem.hardware_limits import refused_fields
+from planner.problem.hazards import demands_replicas
 from planner.problem.problem import Cluster, Entry, Problem
 from planner.problem.replicas import replica_objection
 from planner.problem.result import Placement, Shard
@@ -136,10 +138,25 @@ def release_checks(
     }
 
 
-def replica_checks(problem: Problem, placed: Placed) -> dict[str, bool]:
-    if problem.cluster.replication is None:
+def codec_checks(placed: Placed, cluster: Cluster) -> dict[str, bool]:
+    used = collectives_of(placed.traits, placed.placement.sharding_type, cluster)
+    return {
+        f"the sharder's codecs cannot run its {collective}": collective in used
+        for collective in placed.traits.broken_collectives
+    }
+
+
+def hazard_checks(problem: Problem, placed: Placed) -> dict[str, bool]:
+    harm = placed.traits.hazards.replicas
+    if harm is None or placed.placement.sharding_type != "data_parallel":
         return {}
-    objection = replica_objection(placed.entry)
+    return {harm: not demands_replicas(problem, placed.entry)}
+
+
+def replica_checks(problem: Problem, placed: Placed) -> dict[str, bool]:
+    if not problem.is_sharding_group:
+        return {}
+    objection = problem.cluster.replication and replica_objection(placed.entry)
     cached = placed.placement.compute_kernel == "fused_uvm_caching"
     return {
         "a sync of replicas does not flush the cache, so cached rows are not averaged": cached,

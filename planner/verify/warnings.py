@@ -16,8 +16,9 @@ from constraints.vocabulary import (
 from constraints.warning import Remark
 from planner.cost.shared_caches import pooled_miss_rates, step_ms_at
 from planner.cost.usage import Usage, usage_of
+from planner.problem.collectives import batch_multiple
 from planner.problem.problem import Problem
-from planner.problem.result import Placement
+from planner.problem.result import Placement, column_blocks
 from planner.problem.traits import Traits
 
 _NOTABLE_SLOWDOWN = 1.05
@@ -37,7 +38,10 @@ def warnings_of(
     found: dict[str, list[str]] = {}
     for entry, table, placement in zip(problem.entries, traits, placements, strict=True):
         kind = placement.sharding_type
-        replicated, span = kind == "data_parallel" and not entry.frozen, problem.cluster.span(kind)
+        replicated = kind == "data_parallel" and not (entry.frozen or problem.drop_in)
+        span = problem.cluster.span(kind)
+        width = table.dim // column_blocks(placement, problem.cluster)
+        multiple = batch_multiple(table, kind, width, problem.cluster)
         split = kind in COLUMN_SPLIT_TYPES and len(placement.ranks) > span
         applies = {
             "The fused optimizer does not update data_parallel tables. Use Plan.make_optimizer(), "
@@ -52,6 +56,9 @@ def warnings_of(
             and kind in ROW_SPLIT_TYPES
             and span > 1
             and not table.sequence,
+            f"The sharder's codec takes only multiples of {table.codec_block} numbers, so these "
+            f"tables can crash unless each rank's {'ids' if table.sequence else 'samples'} are a "
+            f"multiple of {multiple}. Pad embedding_dim, or keep to such batches": multiple > 1,
             "The prefetch pipeline can corrupt the gradients of a cache that is not told of it. "
             "Set prefetch_pipeline=True in cache_params": table.pipeline == "prefetch"
             and KERNEL[placement.compute_kernel].cached

@@ -117,9 +117,11 @@ class SavedJob(Arguments):
             "pipeline": saved.pipeline,
             "variable_batch": saved.variable_batch,
             "exact_partition": saved.exact_partition,
+            "drop_in": saved.drop_in,
         }
         missing: dict[str, Any] = {k: v for k, v in kept.items() if getattr(self, k) is None}
-        return replace(self, **missing).problem_on(cluster, inventory)
+        problem = replace(self, **missing).problem_on(cluster, inventory)
+        return problem.model_copy(update={"part_of_job": saved.part_of_job})
 
     def cost_model_name(self) -> str:
         return self.saved.cost_model if self.cost_model is None else super().cost_model_name()

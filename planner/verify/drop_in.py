@@ -1,0 +1,60 @@
+"""Warnings for a plan that the job's own `DistributedModelParallel` and optimizers will run."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from constraints.errors import some_of
+from constraints.vocabulary import ROW_SPLIT_TYPES
+from planner.problem.problem import Problem
+from planner.problem.result import Placement, column_blocks
+from planner.problem.traits import Traits
+
+
+def drop_in_warnings(
+    problem: Problem,
+    traits: Sequence[Traits],
+    placements: Sequence[Placement],
+    without_replicas_ms: float | None,
+    step_ms: float,
+) -> Iterator[str]:
+    """One warning for the replicated tables, and one for each way in which shards start wrongly.
+
+    `without_replicas_ms` is the step of a plan that replicates no table, if one was found.
+    """
+    replicated: dict[str | None, list[str]] = defaultdict(list)
+    split: dict[str | None, list[str]] = defaultdict(list)
+    for entry, table, placement in zip(problem.entries, traits, placements, strict=True):
+        if placement.sharding_type == "data_parallel":
+            replicated[table.hazards.replicas].append(entry.label)
+        elif column_blocks(placement, problem.cluster) > 1:
+            split[table.hazards.column_shards].append(entry.label)
+        elif placement.sharding_type in ROW_SPLIT_TYPES and len(placement.ranks) > 1:
+            split[table.hazards.row_shards].append(entry.label)
+    if replicated:
+        yield " ".join(_of_replicas(replicated, without_replicas_ms, step_ms))
+    for hazard, labels in split.items():
+        if hazard:
+            yield (
+                f"These tables are split, although {hazard}: {some_of(labels)}. Unless their "
+                "weights come from a checkpoint, check how they start, or use Plan.shard()."
+            )
+
+
+def _of_replicas(
+    by_hazard: dict[str | None, list[str]], without_ms: float | None, step_ms: float
+) -> Iterator[str]:
+    labels = [label for group in by_hazard.values() for label in group]
+    yield (
+        f"The plan replicates {some_of(labels)} as data_parallel. The fused optimizer does not "
+        "update such tables: your dense optimizer must, by its own rule and learning rate, and it "
+        "holds their state in a checkpoint. Unlike fused tables, they follow gradient "
+        "accumulation, clipping and a GradScaler, and ignore set_gradient_division(False)."
+    )
+    for hazard, group in by_hazard.items():
+        if hazard:
+            yield f"Nothing else is allowed for {some_of(group)}, although {hazard}."
+    forbidding = "To forbid replicas, leave data_parallel out of use, as use='*:fused*' does."
+    if without_ms is None:
+        yield f"{forbidding} A short search found no such plan, so check your constraints too."
+    else:
+        yield f"{forbidding} The estimated step is then {without_ms:.4g} ms, not {step_ms:.4g} ms."
