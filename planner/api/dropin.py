@@ -9,7 +9,8 @@ from constraints.errors import InfeasibleError, InputError, suggestion
 from constraints.warning import warn, warn_here
 from planner.api.grouping import solve_grouped
 from planner.api.plan import Plan
-from planner.inputs.arguments import Arguments, checked_options, result_of
+from planner.inputs.arguments import Arguments, checked_options
+from planner.inputs.previous import read_previous
 from planner.io.statistics_json import recorded_of
 from planner.problem.build import Origins
 from planner.problem.options import SolveOptions, policy_of, slowdown_warnings
@@ -112,7 +113,9 @@ class CpSatPlanner(base.ShardingPlanner):
             self._cluster = read_topology(self._topology)
             self._options = checked_options(options)
             self._replicas = replica_request(replicas, replica_layout, sync_every)
-            self._policy = policy_of(policy, slowdown, result_of(previous), keep_optimizer_state)
+            self._policy = policy_of(
+                policy, slowdown, read_previous(previous), keep_optimizer_state
+            )
             statistics = None if statistics is None else recorded_of(statistics)
             if timeout_seconds is not None:
                 self._options = SolveOptions(

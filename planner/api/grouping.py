@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from constraints.errors import InfeasibleError, TimeLimitError
 from planner.cost.usage import usage_of
-from planner.inputs.arguments import with_previous_read
+from planner.inputs.previous import with_previous_read
 from planner.pipeline import cut_short_warning, solve_problem
 from planner.problem.build import Origins
 from planner.problem.options import Policy, SolveOptions

@@ -10,7 +10,8 @@ from constraints.warning import warn, warn_here
 from planner.api.grouping import solve_grouped
 from planner.api.plan import Plan
 from planner.api.statistics import Statistics
-from planner.inputs.arguments import Arguments, checked_options, result_of
+from planner.inputs.arguments import Arguments, checked_options
+from planner.inputs.previous import read_previous
 from planner.problem.options import SolveOptions, policy_of, slowdown_warnings
 from planner.problem.result import Result
 from planner.report.progress import Progress
@@ -63,7 +64,8 @@ def plan(
         policy: `"fastest"` (the default), `"headroom"` for the most free memory, `"simple"`
             for the fewest shards and types, or `"stable"` for the fewest bytes moved.
         slowdown: How much slower than the fastest plan another policy may be. Defaults to 5%.
-        previous: The plan, or its file, that `"stable"` stays close to. It implies that policy.
+        previous: What `"stable"` stays close to: a plan, its file, a checkpoint's folder, a job's
+            log or a torchrec `ShardingPlan`. It implies that policy.
         keep_optimizer_state: False lets `"stable"` make choices that old state cannot load into.
         statistics: From `Statistics.collect()`, or its file: pooling factors, which a rule's
             override, and skew, which prices row shards and sizes caches.
@@ -147,7 +149,7 @@ def solve_job(
     start, read = time.monotonic(), job.with_files_read()
     options = checked_options(read.options)
     keeps_state = True if read.keep_optimizer_state is None else read.keep_optimizer_state
-    policy = policy_of(read.policy, read.slowdown, result_of(read.previous), keeps_state)
+    policy = policy_of(read.policy, read.slowdown, read_previous(read.previous), keeps_state)
     problem, origins, warnings = read.prepared()
     warnings += slowdown_warnings(read.policy, read.slowdown, policy)
     with Progress(progress) as line:

@@ -1,7 +1,6 @@
 """The plan in torchrec's planner log, beside ours for the same job. It needs no torch."""
 
 import time
-from collections import Counter
 from dataclasses import replace
 
 from constraints.errors import InputError, bulleted
@@ -9,9 +8,9 @@ from constraints.vocabulary import KERNELS
 from planner.audit.comparison import Contest
 from planner.inputs.arguments import Arguments, checked_options
 from planner.inputs.logged import logged_arguments
-from planner.io.planner_log import Logged, PlannerLog
+from planner.io.logged_plan import PlannerLog
 from planner.pipeline import solve_problem
-from planner.problem.problem import Cluster, Problem
+from planner.problem.problem import Problem
 from planner.problem.result import Placement, Result
 from planner.problem.traits import traits_of
 from planner.report.progress import Progress
@@ -56,7 +55,7 @@ def _placements(log: PlannerLog, problem: Problem) -> tuple[Placement, ...]:
     if unknown := [row for row in log.rows if row.kernel not in KERNELS]:
         causes = [f"{row.place}: shardplan cannot price {row.kernel!r:.60}." for row in unknown]
         raise InputError(bulleted(f"{log.source} can be planned, but not audited:", causes))
-    placements = tuple(_placement(row, problem.cluster) for row in log.rows)
+    placements = tuple(row.placement(problem.cluster.local_world_size) for row in log.rows)
     if faults := list(layout_faults(problem, placements)):
         heading = (
             f"The plan in {log.source} does not suit hosts of {problem.cluster.local_world_size} "
@@ -64,30 +63,3 @@ def _placements(log: PlannerLog, problem: Problem) -> tuple[Placement, ...]:
         )
         raise InputError(bulleted(heading, faults))
     return placements
-
-
-def _placement(row: Logged, cluster: Cluster) -> Placement:
-    table, ranks, blocks = row.table, row.ranks, []
-    if row.sharding_type == "grid_shard":
-        # Sorting has interleaved the column blocks that share a host.
-        turns = Counter[int]()
-        keys = []
-        for rank in ranks:
-            turns[rank] += 1
-            keys.append((rank // cluster.local_world_size, turns[rank], rank))
-        ranks = tuple(rank for _, _, rank in sorted(keys))
-    elif row.shard_width < table.embedding_dim != row.shard_width * len(ranks):
-        # The last shard takes the columns that are left.
-        lefts = [index * row.shard_width for index in range(len(ranks))]
-        rights = [*lefts[1:], max(lefts[-1], table.embedding_dim)]
-        blocks = [(0, table.num_embeddings, a, b - a) for a, b in zip(lefts, rights, strict=True)]
-    return Placement.model_validate(
-        {
-            "module": table.module,
-            "table": table.name,
-            "sharding_type": row.sharding_type,
-            "compute_kernel": row.kernel,
-            "ranks": ranks,
-            "blocks": blocks,
-        }
-    )

@@ -14,7 +14,8 @@ from planner.cli.output import check_plans, print_json
 def check(
     file: flags.PlanFile,
     against: Annotated[
-        Path | None, flags.argument("FILE", "Today's job, tables, log or package.module:factory.")
+        Path | None,
+        flags.argument("FILE", "Today's job, tables, log, package.module:factory or checkpoint."),
     ] = None,
     hardware: flags.Hardware = None,
     world_size: flags.WorldSize = None,
@@ -34,7 +35,7 @@ def check(
     ] = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Check a saved plan against today's tables or other hardware.
+    """Check a saved plan against today's tables, other hardware or a checkpoint.
 
     What neither a flag nor the job gives is the plan's own. The exit code is 5 if the plan does
     not hold.
@@ -42,19 +43,22 @@ def check(
     \b
     shardplan check plan.json tables.csv
     shardplan check plan.json package.module:factory
+    shardplan check plan.json checkpoints/step-9000
     shardplan check plan.json --hardware a100-40gb
     """
     from planner.io import plan_json
+    from planner.io.checkpoint import is_checkpoint, read_checkpoint
     from planner.io.job_flags import is_plan_file, job_with_flags
     from planner.report.text import as_text
-    from planner.whatif.check import verdict_of
+    from planner.whatif.check import verdict_of, with_checkpoint
 
     if against is not None and is_plan_file(against):
         raise InputError(f"{against} is a plan. Give the plan first, and then a job or tables.")
     check_plans(file)
     result = plan_json.load(file)
+    checkpoint = read_checkpoint(against) if against and is_checkpoint(against) else None
     job = job_with_flags(
-        against,
+        None if checkpoint else against,
         needed=(),
         hardware=hardware,
         world_size=world_size,
@@ -69,6 +73,8 @@ def check(
         statistics=statistics,
     )
     verdict = verdict_of(result, {**job.arguments, "warnings": job.warnings}, slowdown)
+    if checkpoint:
+        verdict = with_checkpoint(verdict, result, checkpoint)
     if as_json:
         print_json(verdict.to_dict())
     else:

@@ -88,7 +88,8 @@ Slowdown = Annotated[
     str | None, option("SHARE", "What a policy other than fastest may cost. Default: 5%.")
 ]
 Previous = Annotated[
-    Path | None, option("PLAN", "Move the fewest bytes from this plan. Implies --policy stable.")
+    Path | None,
+    option("PATH", "A plan, checkpoint folder or log to stay close to. Implies --policy stable."),
 ]
 KeepOptimizerState = Annotated[
     bool | None,

@@ -21,17 +21,15 @@ from constraints.vocabulary import (
 )
 from planner.inputs.hardware import as_profiles, read_hardware
 from planner.inputs.logged import logged_arguments
-from planner.io import plan_json
 from planner.io.job import is_job_file, read_job
 from planner.io.planner_log import log_in
 from planner.io.statistics_json import recorded_of
 from planner.io.tables import read_tables_file, read_tables_frame
 from planner.problem.build import Inventory, Origins, problem_of
-from planner.problem.options import Policy, SolveOptions
+from planner.problem.options import SolveOptions
 from planner.problem.problem import Cluster, Entry, Problem, matcher_of
 from planner.problem.replicas import ReplicaRequest, replica_request
 from planner.problem.reserve import reserve_of, with_reserve
-from planner.problem.result import Result
 from planner.problem.table import Table
 from planner.statistics.apply import with_statistics
 
@@ -187,31 +185,6 @@ def checked_options(options: SolveOptions | None) -> SolveOptions:
     return options or SolveOptions()
 
 
-def result_of(previous: Any) -> Any:
-    """Of a `Plan`, its JSON text or its file. A `ShardingPlan` stays until there is a problem."""
-    found = getattr(previous, "_result", previous)
-    if found is None or isinstance(found, Result) or _is_sharding_plan(found):
-        return found
-    if not isinstance(previous, str | bytes | os.PathLike):
-        raise InputError(
-            "previous must be a Plan, its JSON file or a torchrec ShardingPlan, "
-            f"not a {type(previous).__name__}."
-        )
-    return plan_json.load(previous)
-
-
-def with_previous_read(policy: Policy, problem: Problem, warnings: list[str]) -> Policy:
-    if not _is_sharding_plan(policy.previous):
-        return policy
-    from planner.runtime.previous import previous_result
-
-    return policy._replace(previous=previous_result(policy.previous, problem, warnings))
-
-
-def _is_sharding_plan(value: Any) -> bool:
-    return _is_instance(value, "torchrec.distributed.types", "ShardingPlan")
-
-
 def entries_of(tables: Any) -> list[Entry]:
     """Of anything that `plan()` takes as tables, with the features that a job's rules name."""
     read = Arguments(tables).with_files_read()
@@ -225,11 +198,11 @@ def entries_of(tables: Any) -> list[Entry]:
 
 def inventory_of(given: Any, sharders: Sequence[Any] | None, device: Device) -> Inventory:
     warnings: list[str] = []
-    if _is_instance(given, "torch.nn", "Module"):
+    if is_instance(given, "torch.nn", "Module"):
         from planner.runtime.model import read_model
 
         return read_model(given, sharders, device)
-    if _is_instance(given, "pandas", "DataFrame"):
+    if is_instance(given, "pandas", "DataFrame"):
         tables, warnings = read_tables_frame(given)
     elif isinstance(given, Table):
         tables = [given]
@@ -251,7 +224,7 @@ def inventory_of(given: Any, sharders: Sequence[Any] | None, device: Device) -> 
 def _table(item: Any) -> Table:
     if isinstance(item, Table):
         return item
-    if not _is_instance(item, "torchrec.modules.embedding_configs", "BaseEmbeddingConfig"):
+    if not is_instance(item, "torchrec.modules.embedding_configs", "BaseEmbeddingConfig"):
         raise InputError(f"tables holds {item!r:.60}, which is no Table or torchrec table config.")
     from planner.runtime.model import read_config
 
@@ -270,6 +243,6 @@ def optimizer_of(given: Any) -> Optimizer | None:
     raise InputError(f"optimizer {spelling!r} is not supported. {suggestion(spelling, OPTIMIZERS)}")
 
 
-def _is_instance(value: Any, module: str, name: str) -> bool:
+def is_instance(value: Any, module: str, name: str) -> bool:
     """Imports nothing: there can be an instance only if its module is already loaded."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))

@@ -8,7 +8,7 @@ from constraints.matching import as_rule, qualified
 from constraints.rule import NO_RULE, fields_set
 from hardware_profiles.units import format_size
 from planner.inputs.hardware import as_profiles
-from planner.io.planner_log import PlannerLog
+from planner.io.logged_plan import PlannerLog
 
 # Drivers keep a little of a device, so people state the same one with sizes this far apart.
 _SAME_DEVICE = 0.05

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from constraints.errors import InputError, some_of
 from constraints.files.document import SUFFIXES
@@ -14,6 +14,7 @@ from constraints.files.text import read_text
 from constraints.matching import qualified
 from constraints.rule import Rule
 from constraints.vocabulary import KERNELS, ShardingType
+from planner.io.logged_plan import Logged, PlannerLog
 from planner.io.tables.csv import has_header
 from planner.io.tables.rows import RowReader
 from planner.problem.problem import MOST_RANKS
@@ -47,50 +48,6 @@ _NO_REPORT = (
 )
 
 _Line = tuple[int, str]
-
-
-class Logged(NamedTuple):
-    """One table, and what torchrec chose for it. `ranks` are sorted, and empty without a plan."""
-
-    table: Table
-    place: str
-    sharding_type: ShardingType
-    kernel: str
-    ranks: tuple[int, ...]
-    shard_width: int
-    rule: Rule
-
-
-class PlannerLog(NamedTuple):
-    """None stands for what the log does not hold."""
-
-    source: str
-    rows: list[Logged]
-    world_size: int | None
-    batch_size: int | None
-    # Of one device, in bytes. Both are 0 for CPUs.
-    device_memory: int | None
-    reserve: int | None
-    seconds: float | None
-    warnings: list[str]
-
-    @property
-    def local_world_size(self) -> int | None:
-        """Only shards that span whole hosts give it away."""
-        for row in self.rows:
-            if row.ranks and row.sharding_type in ("table_row_wise", "grid_shard"):
-                return len(row.ranks) // max(1, row.table.embedding_dim // row.shard_width) or None
-        return None
-
-    def settings(self) -> dict[str, Any]:
-        """The arguments of `plan()` that it holds, beside tables and rules."""
-        found = {
-            "world_size": self.world_size,
-            "local_world_size": self.local_world_size,
-            "batch_size": self.batch_size,
-            "reserve": f"{self.reserve}B" if self.device_memory else None,
-        }
-        return {name: value for name, value in found.items() if value is not None}
 
 
 def log_in(path: str | os.PathLike[str]) -> PlannerLog | None:
@@ -142,7 +99,8 @@ def _parsed(source: str, text: str) -> PlannerLog:
         device_memory=device_memory,
         reserve=reserve,
         seconds=_first(lines, rf"--- Evaluated .* ran for {_NUMBER}s ---"),
-        warnings=[*warnings, *_doubts(rows, records)],
+        doubts=tuple(warnings),
+        warnings=[*warnings, *_assumptions(rows, records)],
     )
 
 
@@ -271,7 +229,7 @@ def _has_only_halves(lines: Sequence[_Line], records: dict[str, dict[str, str]])
     return abs(sum(sizes.values()) - as_fp16) <= slack * len(sizes) < as_fp16 / 2
 
 
-def _doubts(rows: Sequence[Logged], records: dict[str, dict[str, str]]) -> Iterator[str]:
+def _assumptions(rows: Sequence[Logged], records: dict[str, dict[str, str]]) -> Iterator[str]:
     """What the log leaves open about its tables."""
     yield (
         "The log gives no table's pooling or dtype. Assumed sum, and fp32 unless its sizes show "

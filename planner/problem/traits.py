@@ -109,6 +109,12 @@ def traits_of(problem: Problem) -> list[Traits]:
     return found
 
 
+def optimizers_with(element_states: int, has_row_states: bool) -> tuple[Optimizer, ...]:
+    """The optimizers that keep so many tensors of a table's shape, and a value a row or none."""
+    wanted = (element_states, int(has_row_states))
+    return tuple(name for name, states in _STATES.items() if states == wanted)
+
+
 def feature_names(entry: Entry) -> tuple[str, ...]:
     """Empty where nobody has named them."""
     return entry.table.feature_names or entry.rule.feature_names or ()

@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 from constraints.errors import InputError
 from constraints.matching import qualified
 from constraints.vocabulary import Objective
+from planner.candidates.resuming import Resumption
 from planner.cost.moved_bytes import matches_among
 from planner.cost.usage import usage_of
 from planner.inputs.arguments import Arguments, inventory_of
+from planner.inputs.previous import former_result
 from planner.problem.build import Inventory
+from planner.problem.former import Former
 from planner.problem.options import policy_of
 from planner.problem.pods import by_hosts
 from planner.problem.problem import MOST_RANKS, Cluster, Entry, Problem
@@ -48,9 +51,14 @@ class Verdict(NamedTuple):
     planned_step_ms: float
     step_ms: float | None
     warnings: list[str]
+    # The tables whose state would not load from the checkpoint. None if there is no checkpoint.
+    loses_state: list[str] | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        return {"holds": not self.faults, **self._asdict()}
+        fields = self._asdict()
+        if self.loses_state is None:
+            del fields["loses_state"]
+        return {"holds": not self.faults, **fields}
 
     def view(self) -> View:
         facts = []
@@ -58,6 +66,10 @@ class Verdict(NamedTuple):
             now, then = format_ms(self.step_ms), format_ms(self.planned_step_ms)
             objective = objective_in_words(self.objective)
             facts = [("Estimated step", f"{now} ms, and {then} ms as planned, on {objective}")]
+        if self.loses_state is not None:
+            lost = counted(len(self.loses_state), "table")
+            said = f"the state of {lost} would not load" if self.loses_state else "all of it loads"
+            facts.append(("Checkpoint", said))
         harmless = [_in_words(one) for one in self.changed if one["field"] in _STATISTICS]
         return View(
             f"The plan {'does not hold' if self.faults else 'holds'} on {self.hardware!r}.",
@@ -146,6 +158,21 @@ def verdict_of(result: Result, settings: Mapping[str, Any], slowdown: Any = None
         planned_ms,
         step_ms,
         warnings,
+    )
+
+
+def with_checkpoint(verdict: Verdict, result: Result, checkpoint: Former) -> Verdict:
+    """Adds a fault for each table whose weights or optimizer state would not load from it."""
+    problem, warnings = result.problem, list(verdict.warnings)
+    previous, lacking = former_result(checkpoint, problem, warnings)
+    resumed = Resumption(problem, traits_of(problem), previous)
+    lost = {label: f"{label!r}: {why}" for why, labels in lacking.items() for label in labels}
+    for label, _, change in resumed.losses(result.placements):
+        lost[label] = f"{label!r} {change}, so its state would not load."
+    return verdict._replace(
+        faults=[*verdict.faults, *lost.values()],
+        warnings=[*warnings, *resumed.order_warnings(result.placements)],
+        loses_state=list(lost),
     )
 
 

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 from constraints.errors import InputError, suggestion
 from hardware_profiles.profile import Profile
 from planner.api.plan import Plan
-from planner.inputs.arguments import Arguments, checked_options, result_of
+from planner.inputs.arguments import Arguments, checked_options
 from planner.inputs.hardware import as_profiles
+from planner.inputs.previous import read_previous
 from planner.io.job_flags import is_plan_file
 from planner.io.statistics_json import recorded_of
 from planner.problem.build import name_of
@@ -40,7 +41,7 @@ def job_of(given: Any, settings: Mapping[str, Any], caller: str) -> Arguments:
         job = Arguments(tables, **settings).with_files_read()
     if job.statistics is not None:
         job = replace(job, statistics=recorded_of(job.statistics))
-    return replace(job, options=checked_options(job.options), previous=result_of(job.previous))
+    return replace(job, options=checked_options(job.options), previous=read_previous(job.previous))
 
 
 def with_profiles(job: _Job) -> _Job:

@@ -6,17 +6,15 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.types import ShardingPlan
-from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
-from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from planner import CpSatPlanner, InputError, Plan, Table, plan, sweep
 from support.jobs import QUICK, choices
-from support.models import Model, loss_of
+from support.models import Model
 from support.ranks import run_on_ranks
+from support.stock_job import StockJob
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -116,41 +114,10 @@ def test_an_optimizer_that_is_set_after_planning_is_asked_for():
     assert any("set it before planning" in text for text in found.warnings)
 
 
-class Run:
-    """A training job in torchrec's own terms."""
-
-    def __init__(self, planner):
-        self.source = model_of()
-        self.plan = planner.collective_plan(self.source, SHARDERS, dist.GroupMember.WORLD)
-        self.model = DistributedModelParallel(self.source, plan=self.plan, sharders=SHARDERS)
-        dense = dict(in_backward_optimizer_filter(self.model.named_parameters()))
-        wrapped = KeyedOptimizerWrapper(dense, lambda params: torch.optim.Adagrad(params, lr=0.1))
-        self.optimizer = CombinedOptimizer([self.model.fused_optimizer, wrapped])
-
-    def state(self):
-        return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
-
-    def load(self, folder):
-        state = self.state()
-        dcp.load(state, checkpoint_id=folder)
-        self.model.load_state_dict(state["model"])
-        self.optimizer.load_state_dict(state["optimizer"])
-
-    def train(self, batches):
-        seen = []
-        for step in batches:
-            outputs = self.model(self.source.batch(step, dist.get_rank()))
-            self.optimizer.zero_grad()
-            loss_of(outputs).backward()
-            self.optimizer.step()
-            seen.append({name: value.detach() for name, value in outputs.items()})
-        return seen
-
-
 def swap_and_resume(folder):
     topology, batches = Topology(2, "cpu"), [0, 1, 0, 1]
     rules = {name: ParameterConstraints([kind]) for name, kind in OLD.items()}
-    old = Run(EmbeddingShardingPlanner(topology, 6, constraints=rules))
+    old = StockJob(model_of(), EmbeddingShardingPlanner(topology, 6, constraints=rules))
     old.train(batches)
     dcp.save(old.state(), checkpoint_id=folder / "checkpoint")
     if dist.get_rank() == 0:
@@ -161,11 +128,11 @@ def swap_and_resume(folder):
     previous = torch.load(folder / "sharding_plan.pt", weights_only=False)
     moved = 1 - previous.plan["ebc"]["tall"].ranks[0]
     job = {"constraints": {"tall": {"ranks": moved}}, "options": QUICK}
-    new = Run(CpSatPlanner(topology, 6, previous=previous, **job))
+    new = StockJob(model_of(), CpSatPlanner(topology, 6, previous=previous, **job))
     new.load(folder / "checkpoint")
     torch.testing.assert_close(new.train(batches), expected, atol=1e-6, rtol=1e-5)
     with pytest.raises(dcp.CheckpointException):
-        Run(CpSatPlanner(topology, 6, **job)).load(folder / "checkpoint")
+        StockJob(model_of(), CpSatPlanner(topology, 6, **job)).load(folder / "checkpoint")
 
 
 @pytest.mark.slow

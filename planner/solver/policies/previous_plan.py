@@ -1,65 +1,17 @@
 """What a previous plan means for each candidate: the bytes it moves, and the state it loses."""
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
-from constraints.errors import some_of
-from constraints.vocabulary import OFFLOADED_KERNELS, ROW_SPLIT_TYPES, ShardingType
+from constraints.vocabulary import OFFLOADED_KERNELS, ROW_SPLIT_TYPES
 from planner.candidates.candidate import Candidate, Menu
 from planner.candidates.legal import USUAL_NARROWEST
-from planner.cost.moved_bytes import matching_tables
+from planner.candidates.resuming import Resumption
 from planner.problem.arrays import Ints
-from planner.problem.problem import Problem
-from planner.problem.result import Placement, Result, column_blocks, shard_array
-from planner.problem.traits import Traits, traits_of
-
-_NONE_IN_COMMON = (
-    "No table has the module and name of one in the previous plan, so nothing was kept from it."
-)
-_RESHAPED = (
-    "These tables changed shape, so neither their weights nor their optimizer state will load "
-    "from an old checkpoint as they are"
-)
-_OTHER_OPTIMIZER = "These tables have another optimizer, so their old state will not load"
-_OTHER_FORM = (
-    "The optimizer state of these tables will not load from an old checkpoint, as they changed to "
-    "or from data_parallel, or their row-wise state now has another number of column blocks"
-)
-_REORDERED = (
-    "The columns of KeyedTensor.values() follow the plan, so a dense layer that takes them in that "
-    "order is wrong after loading a checkpoint. Read pooled embeddings by name. These tables may "
-    "change their position"
-)
 
 
-class Past(NamedTuple):
-    traits: Traits
-    placement: Placement
-    shards: Ints
-    column_blocks: int
-    span: int
-
-    @property
-    def starts(self) -> tuple[int, ...]:
-        return self.placement.ranks[:: self.span]
-
-
-class PreviousPlan:
-    def __init__(self, problem: Problem, traits: Sequence[Traits], previous: Result) -> None:
-        self._problem, self._traits = problem, traits
-        cluster, old_traits = previous.problem.cluster, traits_of(previous.problem)
-        self.pasts: dict[int, Past] = {}
-        for table, old in matching_tables(previous.problem, problem).items():
-            was, placement = old_traits[old], previous.placements[old]
-            span = cluster.span(placement.sharding_type)
-            shards = shard_array(placement, was.rows, was.dim, cluster)
-            self.pasts[table] = Past(
-                was, placement, shards, column_blocks(placement, cluster), span
-            )
-
+class PreviousPlan(Resumption):
     @property
     def has_narrow_shards(self) -> bool:
         """Whether it has widths that are offered only as a last resort."""
@@ -117,15 +69,6 @@ class PreviousPlan:
         np.add.at(kept, ranks // span, rows[:, None] * columns * now.element_bytes)
         return kept
 
-    def loses_state(self, table: int, kind: ShardingType, column_blocks: int) -> bool:
-        """Whether the placement keeps a checkpoint's optimizer state from loading."""
-        past = self.pasts.get(table)
-        if past is None or past.traits.optimizer != self._traits[table].optimizer:
-            return False
-        return _state_form(past.traits, kind, column_blocks) != _state_form(
-            past.traits, past.placement.sharding_type, past.column_blocks
-        )
-
     def keepable(self, menus: Sequence[Menu]) -> set[int]:
         """The tables whose state loads as it is into one of their candidates."""
         return {
@@ -133,49 +76,9 @@ class PreviousPlan:
             for menu in menus
             for table in menu.tables
             if table in self.pasts
-            and not self._is_reshaped(table)
+            and not self.is_reshaped(table)
             and not all(self.loses_state(table, c.sharding_type, c.pieces) for c in menu.candidates)
         }
-
-    def warnings(self, placements: Sequence[Placement]) -> Iterator[str]:
-        if not self.pasts:
-            yield _NONE_IN_COMMON
-        found: dict[str, list[str]] = defaultdict(list)
-        pooled = Counter(table.collection for table in self._traits if not table.sequence)
-        for table, past in self.pasts.items():
-            now, was, kind = self._traits[table], past.traits, placements[table].sharding_type
-            blocks = len(placements[table].ranks) // self._problem.cluster.span(kind)
-            label = self._problem.entries[table].label
-            if self._is_reshaped(table):
-                found[_RESHAPED].append(label)
-            elif now.optimizer != was.optimizer:
-                found[_OTHER_OPTIMIZER].append(label)
-            elif self.loses_state(table, kind, blocks):
-                found[_OTHER_FORM].append(label)
-            if not now.sequence and pooled[now.collection] > 1 and _moves(past, placements[table]):
-                found[_REORDERED].append(label)
-        yield from (f"{warning}: {some_of(tables)}." for warning, tables in found.items())
-
-    def _is_reshaped(self, table: int) -> bool:
-        now, was = self._traits[table], self.pasts[table].traits
-        return (now.rows, now.dim) != (was.rows, was.dim)
-
-
-def _moves(past: Past, new: Placement) -> bool:
-    """torchrec joins outputs by sharding type, then by rank, then by kernel."""
-    old = past.placement
-    return (old.sharding_type, old.ranks[0], old.compute_kernel) != (
-        new.sharding_type,
-        new.ranks[0],
-        new.compute_kernel,
-    )
-
-
-def _state_form(table: Traits, kind: ShardingType, column_blocks: int) -> Hashable:
-    """A replica's state is the dense optimizer's, and each column block has its own row state."""
-    if not table.element_states and not table.row_states:
-        return None
-    return kind == "data_parallel", column_blocks if table.row_states else None
 
 
 def _shared(start: Ints, end: Ints, other_start: Ints, other_end: Ints) -> Ints:

@@ -1,0 +1,147 @@
+"""What a checkpoint of a previous plan means for each choice: whether its state still loads."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from constraints.errors import some_of
+from constraints.vocabulary import ShardingType
+from planner.cost.moved_bytes import matching_tables
+from planner.problem.arrays import Ints
+from planner.problem.former import Checkpointed
+from planner.problem.problem import Problem
+from planner.problem.result import Placement, Result, column_blocks, shard_array
+from planner.problem.traits import Traits, traits_of
+
+_NONE_IN_COMMON = (
+    "No table has the module and name of one in the previous plan, so nothing was kept from it."
+)
+_RESHAPED = (
+    "These tables changed shape, so neither their weights nor their optimizer state will load "
+    "from an old checkpoint as they are"
+)
+_OTHER_OPTIMIZER = "These tables have another optimizer, so their old state will not load"
+_OTHER_FORM = (
+    "The optimizer state of these tables will not load from an old checkpoint, as they changed to "
+    "or from data_parallel, or their row-wise state now has another number of column blocks"
+)
+_REORDERED = (
+    "The columns of KeyedTensor.values() follow the plan, so a dense layer that takes them in that "
+    "order is wrong after loading a checkpoint. Read pooled embeddings by name. These tables may "
+    "change their position"
+)
+
+
+class Past(NamedTuple):
+    traits: Traits
+    placement: Placement
+    shards: Ints
+    column_blocks: int
+    span: int
+
+    @property
+    def starts(self) -> tuple[int, ...]:
+        return self.placement.ranks[:: self.span]
+
+
+class Loss(NamedTuple):
+    """A table whose state will not load."""
+
+    label: str
+    # The warning for all such tables, and what changed for this one.
+    cause: str
+    change: str
+
+
+class Resumption:
+    """A job that goes on from a checkpoint, which was saved under the plan `previous`."""
+
+    def __init__(self, problem: Problem, traits: Sequence[Traits], previous: Result) -> None:
+        self._problem, self._traits = problem, traits
+        cluster, old_traits = previous.problem.cluster, traits_of(previous.problem)
+        self.pasts: dict[int, Past] = {}
+        for table, old in matching_tables(previous.problem, problem).items():
+            was, placement = old_traits[old], previous.placements[old]
+            span = cluster.span(placement.sharding_type)
+            shards = shard_array(placement, was.rows, was.dim, cluster)
+            self.pasts[table] = Past(
+                was, placement, shards, column_blocks(placement, cluster), span
+            )
+        self._has_state = problem.mode == "training"
+        # A job's own dense optimizer can keep state for replicas even where fused tables have none.
+        self._dense_state = problem.drop_in or previous.problem.drop_in
+        if isinstance(previous, Checkpointed):
+            held = any(one.compute_kernel == "dense" for one in previous.placements)
+            self._has_state &= previous.saved_state != "none"
+            self._dense_state = previous.saved_state == "dense" and (problem.drop_in or held)
+
+    def loses_state(self, table: int, kind: ShardingType, column_blocks: int) -> bool:
+        """Whether the placement keeps a checkpoint's optimizer state from loading."""
+        past, optimizer = self.pasts.get(table), self._problem.entries[table].optimizer
+        # An optimizer that nobody has named may well be the old one.
+        if past is None or not self._has_state or optimizer not in (None, past.traits.optimizer):
+            return False
+        was_dense = past.placement.compute_kernel == "dense"
+        old_form = self._state_form(past.traits, was_dense, past.column_blocks)
+        return self._state_form(past.traits, kind == "data_parallel", column_blocks) != old_form
+
+    def is_reshaped(self, table: int) -> bool:
+        now, was = self._traits[table], self.pasts[table].traits
+        return (now.rows, now.dim) != (was.rows, was.dim)
+
+    def losses(self, placements: Sequence[Placement]) -> Iterator[Loss]:
+        for table, past in self.pasts.items():
+            now, was, new = self._traits[table], past.traits, placements[table]
+            label, blocks = (
+                self._problem.entries[table].label,
+                column_blocks(new, self._problem.cluster),
+            )
+            if self.is_reshaped(table):
+                change = f"was {was.rows} x {was.dim}, and is {now.rows} x {now.dim}"
+                yield Loss(label, _RESHAPED, change)
+            elif now.optimizer != was.optimizer and self._has_state:
+                change = f"was trained by {was.optimizer}, and is by {now.optimizer}"
+                yield Loss(label, _OTHER_OPTIMIZER, change)
+            elif self.loses_state(table, new.sharding_type, blocks):
+                change = f"was {_in_words(past.placement, past.column_blocks)}"
+                yield Loss(label, _OTHER_FORM, f"{change}, and is {_in_words(new, blocks)}")
+
+    def order_warnings(self, placements: Sequence[Placement]) -> Iterator[str]:
+        pooled = Counter(table.collection for table in self._traits if not table.sequence)
+        if moved := [
+            self._problem.entries[table].label
+            for table, past in self.pasts.items()
+            if pooled[self._traits[table].collection] > 1 and _moves(past, placements[table])
+        ]:
+            yield f"{_REORDERED}: {some_of(moved)}."
+
+    def warnings(self, placements: Sequence[Placement]) -> Iterator[str]:
+        if not self.pasts:
+            yield _NONE_IN_COMMON
+        found: dict[str, list[str]] = defaultdict(list)
+        for loss in self.losses(placements):
+            found[loss.cause].append(loss.label)
+        yield from (f"{cause}: {some_of(labels, len(labels))}." for cause, labels in found.items())
+        yield from self.order_warnings(placements)
+
+    def _state_form(self, table: Traits, dense_kernel: bool, column_blocks: int) -> Hashable:
+        """The dense kernel's state has other keys, and each column block has its own row state."""
+        if dense_kernel and (table.element_states or table.row_states or self._dense_state):
+            return "dense"
+        return column_blocks if table.row_states else None
+
+
+def _in_words(placement: Placement, column_blocks: int) -> str:
+    kind, dense = placement.sharding_type, placement.compute_kernel == "dense"
+    choice = f"{kind}:dense" if dense and kind != "data_parallel" else kind
+    return f"{choice} in {column_blocks} column blocks" if column_blocks > 1 else choice
+
+
+def _moves(past: Past, new: Placement) -> bool:
+    """torchrec joins outputs by sharding type, then by rank, then by kernel."""
+    old = past.placement
+    return (old.sharding_type, old.ranks[0], old.compute_kernel) != (
+        new.sharding_type,
+        new.ranks[0],
+        new.compute_kernel,
+    )
