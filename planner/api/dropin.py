@@ -1,5 +1,6 @@
 """`CpSatPlanner`, which stands in for torchrec's `EmbeddingShardingPlanner`."""
 
+import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from planner.api.plan import Plan
 from planner.inputs.arguments import Arguments, checked_options
 from planner.inputs.previous import read_previous
 from planner.io.statistics_json import recorded_of
+from planner.io.swap_log import report_lines
 from planner.problem.build import Origins
 from planner.problem.options import SolveOptions, policy_of, slowdown_warnings
 from planner.problem.replicas import replica_request
@@ -30,15 +32,17 @@ from planner.runtime.planner_errors import (
     lacks_storage,
 )
 from planner.runtime.reservation import default_reservation, reserved_cluster
+from planner.runtime.sharding_options import sharding_options
 from planner.runtime.sharding_plan import build
 from planner.runtime.topology import default_topology, read_topology
 
+_LOGGER = logging.getLogger("shardplan")
 # These only steer torchrec's search, or report on it.
 _IGNORED = {
     "proposer": "a CP-SAT model chooses each table's type and kernel",
     "partitioner": "a local search places the shards",
     "performance_model": "objective= says how ranks' estimated times make a step",
-    "stats": "print(planner.result) reports the plan",
+    "stats": "the plan is logged at the level INFO, and planner.result has every detail",
 }
 # These decide what plan the job gets, so it would get another one without them.
 _REFUSED = {
@@ -55,7 +59,7 @@ class CpSatPlanner(base.ShardingPlanner):
     The job keeps its own `DistributedModelParallel` and optimizers, so choices that would harm a
     table's training under those are opt-in, or never made.
     `result` is the last `Plan`. Errors are both shardplan's and torchrec's `PlannerError`.
-    `debug` is accepted, and has nothing to switch on: `result` always holds every detail.
+    The rank that plans logs the plan at the level INFO, whatever `debug` is.
     """
 
     def __init__(
@@ -146,11 +150,12 @@ class CpSatPlanner(base.ShardingPlanner):
         self._progress = progress
         # The size of the process group, while `collective_plan` runs.
         self._group_size: int | None = None
+        self._module: Any = None
         self.result: Plan | None = None
 
     def plan(self, module: Any, sharders: Sequence[Any] | None = None) -> Any:
         """A `ShardingPlan`. The same input gives the same plan in every process."""
-        self.result = None
+        self.result, self._module = None, module
         with as_planner_errors():
             return self._finish(self._solve(module, sharders, warn), module, sharders)
 
@@ -158,7 +163,7 @@ class CpSatPlanner(base.ShardingPlanner):
         self, module: Any, sharders: Sequence[Any] | None = None, pg: Any = None
     ) -> Any:
         """Solves on the first rank of `pg`. Every rank gets the same plan or the same error."""
-        self.result = None
+        self.result, self._module = None, module
         with as_planner_errors():
             group = group_or_world(pg)
             self._group_size = group.size()
@@ -170,6 +175,15 @@ class CpSatPlanner(base.ShardingPlanner):
                 self._group_size = None
             return self._finish(result, module, sharders)
 
+    def get_selected_options(self) -> list[Any]:
+        """The last plan as torchrec's `ShardingOption`s, which its planner executor reports."""
+        if self.result is None:
+            return []
+        return sharding_options(self.result._result, self.result._usage, self._module)
+
+    def get_search_space(self) -> None:
+        """None, which tells torchrec's planner executor that no `ShardingOption`s were listed."""
+
     def _through_subclass(self, module: Any, sharders: Sequence[Any] | None, group: Any) -> Any:
         """torchrec's `collective_plan` calls `plan`, and subclasses count on that."""
         given = base.get_default_sharders() if sharders is None else sharders
@@ -180,7 +194,7 @@ class CpSatPlanner(base.ShardingPlanner):
     def _solve(
         self, module: Any, sharders: Sequence[Any] | None, emit: Callable[[str], None]
     ) -> Result | None:
-        deadline = time.monotonic() + self._options.time_limit
+        start = time.monotonic()
         sharders = base.get_default_sharders() if sharders is None else sharders
         inventory = read_model(module, sharders, self._cluster.device)
         warnings = inventory.warnings
@@ -226,7 +240,7 @@ class CpSatPlanner(base.ShardingPlanner):
         origins = Origins(reserve, job.constraints, self._job.use)
         try:
             with Progress(self._progress) as line:
-                return solve_grouped(
+                result = solve_grouped(
                     problem,
                     self._replicas,
                     self._options,
@@ -235,7 +249,7 @@ class CpSatPlanner(base.ShardingPlanner):
                     self._policy,
                     origins,
                     emit,
-                    deadline,
+                    start + self._options.time_limit,
                 )
         except InfeasibleError as error:
             if problem.part_of_job:
@@ -243,6 +257,10 @@ class CpSatPlanner(base.ShardingPlanner):
             if lacks_storage(error, problem):
                 raise InsufficientStorageError(*error.args) from None
             raise
+        if _LOGGER.isEnabledFor(logging.INFO):
+            for text in report_lines(result, Plan(result).step_ms, time.monotonic() - start):
+                _LOGGER.info(text)
+        return result
 
     def _finish(self, result: Result | None, module: Any, sharders: Sequence[Any] | None) -> Any:
         if result is None:

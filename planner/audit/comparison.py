@@ -43,6 +43,8 @@ class Contest(NamedTuple):
     failure: str | None
     notes: list[str]
     from_log: bool = False
+    # What views call the source of `theirs`.
+    author: str = "torchrec"
 
 
 class Comparison(Generic[_Plan]):
@@ -63,7 +65,7 @@ class Comparison(Generic[_Plan]):
         self._faults = imported_faults(*self._theirs) if self._theirs else []
         self.our_seconds, self.their_seconds = contest.our_seconds, contest.their_seconds
         self.failure, self.notes = contest.failure, contest.notes
-        self._from_log = contest.from_log
+        self._from_log, self._author = contest.from_log, contest.author
 
     @property
     def diff(self) -> Diff | None:
@@ -92,11 +94,11 @@ class Comparison(Generic[_Plan]):
         return as_text(view._replace(parts=[figures, self._phases(), *others]))
 
     def _repr_html_(self) -> str:
-        sides = {"torchrec": self._theirs} if self._theirs else {}
+        sides = {self._author: self._theirs} if self._theirs else {}
         return explorer_of(self._view(), [self._phases()], sides | {"shardplan": self._ours})
 
     def _phases(self) -> Listing:
-        theirs = {"torchrec": self._theirs} if self._theirs else {}
+        theirs = {self._author: self._theirs} if self._theirs else {}
         return phases_compared({"shardplan": self._ours} | theirs)
 
     def _view(self) -> View:
@@ -114,14 +116,14 @@ class Comparison(Generic[_Plan]):
         if len(failure) > _FAILURE_LENGTH:
             failure = f"{failure[:_FAILURE_LENGTH]} ... (see .failure)"
         parts: list[Bullets | Listing] = [
-            Listing("Side by side", ("", "shardplan", "torchrec"), "<>>", rows),
-            faults_part(self._faults, "Faults of torchrec's plan"),
+            Listing("Side by side", ("", "shardplan", self._author), "<>>", rows),
+            faults_part(self._faults, f"Faults of {self._author}'s plan"),
             Bullets("torchrec's error", [failure] if failure else [], alarming=True),
             Bullets("Where the jobs differ", self.notes),
             # Nobody has seen them yet, and they say what the log left open.
             Bullets("Warnings", self._ours.result.warnings * self._from_log, alarming=True),
         ]
-        return View(f"{title_of(self._ours.result)}, beside torchrec's", self._facts(), parts)
+        return View(f"{title_of(self._ours.result)}, beside {self._author}'s", self._facts(), parts)
 
     def _facts(self) -> list[tuple[str, str]]:
         facts = [("shardplan's", proof_of(*self._ours).in_words())]
@@ -133,17 +135,18 @@ class Comparison(Generic[_Plan]):
         speed = "the same"
         if abs(ours - theirs) > ROUNDING * theirs > 0:
             speed = f"{abs(ours / theirs - 1):.1%} {'shorter' if ours < theirs else 'longer'}"
-        caveat = ", but torchrec's plan must not run" if self._faults else ""
+        caveat = f", but {self._author}'s plan must not run" if self._faults else ""
         if not self._faults and theirs < proof_of(*self._ours).lower_bound_ms * (1 - ROUNDING):
+            maker = "torchrec" if self._author == "torchrec" else "The logged plan"
             caveat = (
-                ". torchrec makes a choice that shardplan does not offer here, and that the bound "
-                "leaves out: .ours.explain(table) says why"
+                f". {maker} makes a choice that shardplan does not offer here, and that the "
+                "bound leaves out: .ours.explain(table) says why"
             )
         objective = objective_in_words(self._ours.result.problem.objective)
         moves = f"{counted(len(diff.tables), 'table')}, {format_size(diff.moved_bytes)} of weights"
         return [
             *facts,
-            ("torchrec's", audit_in_words(self._faults)),
+            (f"{self._author}'s", audit_in_words(self._faults)),
             ("Estimated step", f"{speed} with shardplan{caveat}"),
             ("Steps", f"both are estimated on {objective}"),
             ("Switching changes", moves if self._from_log else f"{moves}: see .diff"),

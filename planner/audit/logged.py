@@ -1,4 +1,4 @@
-"""The plan in torchrec's planner log, beside ours for the same job. It needs no torch."""
+"""The plan in a planner's log, beside ours for the same job. It needs no torch."""
 
 import time
 from dataclasses import replace
@@ -26,10 +26,12 @@ _UNORDERED = "The log sorts each table's ranks, so the bytes that column shards 
 
 def logged_contest(log: PlannerLog, job: Arguments, progress: bool) -> Contest:
     job = replace(job, **logged_arguments(log, vars(job)))
+    # A job that has swapped its planner is held to the swap's choices.
+    job = replace(job, drop_in=log.by_swap)
     options = checked_options(job.options)
     problem, origins, warnings = job.prepared()
     theirs, notes = None, [_UNCONSTRAINED]
-    if problem.cluster.calibration:
+    if problem.cluster.calibration and not log.by_swap:
         notes.append("torchrec searched by its own formulas. Both plans are priced by ours.")
     if all(row.ranks for row in log.rows):
         placements = _placements(log, problem)
@@ -42,17 +44,20 @@ def logged_contest(log: PlannerLog, job: Arguments, progress: bool) -> Contest:
             warnings=(*warnings, *own),
             imported=True,
         )
-        notes += [_UNORDERED] * any(r.shard_width < r.table.embedding_dim for r in log.rows)
+        if not log.by_swap and any(r.shard_width < r.table.embedding_dim for r in log.rows):
+            notes.append(_UNORDERED)
     start = time.perf_counter()
     with Progress(progress) as line:
         ours = solve_problem(problem, options, warnings, line.say_figures, origins=origins)
     failure = None if theirs else "The log lists the tables without ranks: torchrec found no plan."
     seconds = time.perf_counter() - start
-    return Contest(ours, seconds, theirs, log.seconds, failure, notes, from_log=True)
+    author = "the log" if log.by_swap else "torchrec"
+    return Contest(ours, seconds, theirs, log.seconds, failure, notes, True, author)
 
 
 def _placements(log: PlannerLog, problem: Problem) -> tuple[Placement, ...]:
-    if unknown := [row for row in log.rows if row.kernel not in KERNELS]:
+    known = ("quant",) if problem.mode == "inference" else KERNELS
+    if unknown := [row for row in log.rows if row.kernel not in known]:
         causes = [f"{row.place}: shardplan cannot price {row.kernel!r:.60}." for row in unknown]
         raise InputError(bulleted(f"{log.source} can be planned, but not audited:", causes))
     placements = tuple(row.placement(problem.cluster.local_world_size) for row in log.rows)

@@ -30,11 +30,11 @@ def audit(
     output: Annotated[
         Path | None, flags.option("FILE", "Write shardplan's plan as JSON.", "--output", "-o")
     ] = None,
-    theirs: Annotated[Path | None, flags.option("FILE", "Write torchrec's plan as JSON.")] = None,
+    theirs: Annotated[Path | None, flags.option("FILE", "Write the logged plan as JSON.")] = None,
     html: Annotated[Path | None, flags.option("FILE", "Write a page to explore both.")] = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Check the plan in torchrec's planner log, and set shardplan's beside it.
+    """Check the plan in a job's log, and set shardplan's beside it.
 
     \b
     shardplan audit train.log --hardware a100-80gb --optimizer rowwise_adagrad --html audit.html
@@ -65,7 +65,9 @@ def audit(
         statistics=statistics,
     )
     # Whether a plan overflows depends on each of these.
-    needed = ("hardware", "optimizer", "world_size", "batch_size")
+    needed = ["hardware", "optimizer", "world_size", "batch_size"]
+    if logged.stated.get("mode") == "inference":
+        needed.remove("optimizer")
     refuse_lacking(log, needed, logged.settings() | job.arguments)
     check_outputs([log, *job.files], output=output, theirs=theirs, html=html)
     if theirs is not None and not all(row.ranks for row in logged.rows):

@@ -37,7 +37,7 @@ def plan(
     html: flags.Html = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Plan a job, tables, torchrec's log or a model, and print the plan. Flags override the file.
+    """Plan a job, tables, a job's log or a model, and print the plan. Flags override the file.
 
     \b
     shardplan plan tables.csv --hardware a100-80gb --world-size 8 --batch-size 8192 -o plan.json

@@ -1,4 +1,4 @@
-"""Fills the arguments of `plan()` from torchrec's planner log, and says what that leaves open."""
+"""Fills the arguments of `plan()` from a planner's log, and says what that leaves open."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -62,4 +62,5 @@ def _open_points(log: PlannerLog, known: Mapping[str, Any]) -> Iterator[str]:
             f"devices of {format_size(size)}" if size else "CPUs"
             for size in (logged, profile.device_memory)
         )
-        yield f"torchrec planned for {was}, and {profile.name!r} has {now}. Check hardware."
+        planner = "shardplan" if log.by_swap else "torchrec"
+        yield f"{planner} planned for {was}, and {profile.name!r} has {now}. Check hardware."

@@ -5,10 +5,23 @@ from typing import Any, NamedTuple
 
 from constraints.errors import InputError
 from constraints.rule import Rule
-from constraints.vocabulary import KERNEL, ShardingType, described_kernel
-from planner.problem.former import Former, FormerTable, Key
+from constraints.vocabulary import KERNEL, Optimizer, ShardingType, described_kernel
+from planner.problem.former import Former, FormerTable
 from planner.problem.result import Placement
 from planner.problem.table import Table
+
+TITLE = "--- Planner Statistics ---"
+TYPES: dict[str, ShardingType] = {
+    "DP": "data_parallel",
+    "TW": "table_wise",
+    "CW": "column_wise",
+    "RW": "row_wise",
+    "TWRW": "table_row_wise",
+    "TWCW": "table_column_wise",
+    "GS": "grid_shard",
+}
+# In a cell of the swap's report, for what the job did not state.
+UNKNOWN = "?"
 
 
 class Logged(NamedTuple):
@@ -21,6 +34,7 @@ class Logged(NamedTuple):
     ranks: tuple[int, ...]
     shard_width: int
     rule: Rule
+    optimizer: Optimizer | None
 
     def placement(self, local_world_size: int) -> Placement:
         table, ranks, blocks = self.table, self.ranks, []
@@ -49,14 +63,32 @@ class Logged(NamedTuple):
             }
         )
 
+    def as_former(self, local_world_size: int) -> FormerTable | str:
+        if self.kernel not in KERNEL:
+            return f"shardplan does not know {described_kernel(self.kernel)}."
+        placement, cache = self.placement(local_world_size), self.rule.cache_params
+        if cache and KERNEL[placement.compute_kernel].cached:
+            placement = placement.model_copy(update={"load_factor": cache.load_factor})
+        shape = (self.table.num_embeddings, self.table.embedding_dim)
+        return FormerTable(placement, shape, (self.optimizer,) if self.optimizer else ())
+
+
+class LoggedJob(NamedTuple):
+    """The fields of a `PlannerLog` that each planner words in its own way."""
+
+    stated: dict[str, Any]
+    device_memory: int | None
+    reserve: int | None
+    seconds: float | None
+
 
 class PlannerLog(NamedTuple):
     """None stands for what the log does not hold."""
 
     source: str
     rows: list[Logged]
-    world_size: int | None
-    batch_size: int | None
+    # The arguments of `plan()` that it states as such.
+    stated: dict[str, Any]
     # Of one device, in bytes. Both are 0 for CPUs.
     device_memory: int | None
     reserve: int | None
@@ -65,10 +97,22 @@ class PlannerLog(NamedTuple):
     doubts: tuple[str, ...]
     # Those, and what it leaves open about its tables.
     warnings: list[str]
+    # Whether `CpSatPlanner` wrote it, and not torchrec's planner.
+    by_swap: bool
+
+    @property
+    def world_size(self) -> int | None:
+        return self.stated.get("world_size")
+
+    @property
+    def batch_size(self) -> int | None:
+        return self.stated.get("batch_size")
 
     @property
     def local_world_size(self) -> int | None:
-        """Only shards that span whole hosts give it away."""
+        """In torchrec's log, only shards that span whole hosts give it away."""
+        if self.by_swap:
+            return int(self.stated["local_world_size"])
         for row in self.rows:
             if row.ranks and row.sharding_type in ("table_row_wise", "grid_shard"):
                 return len(row.ranks) // max(1, row.table.embedding_dim // row.shard_width) or None
@@ -76,10 +120,11 @@ class PlannerLog(NamedTuple):
 
     def settings(self) -> dict[str, Any]:
         """The arguments of `plan()` that it holds, beside tables and rules."""
+        optimizers = {row.optimizer for row in self.rows}
         found = {
-            "world_size": self.world_size,
+            **self.stated,
             "local_world_size": self.local_world_size,
-            "batch_size": self.batch_size,
+            "optimizer": optimizers.pop() if len(optimizers) == 1 else None,
             "reserve": f"{self.reserve}B" if self.device_memory else None,
         }
         return {name: value for name, value in found.items() if value is not None}
@@ -91,12 +136,5 @@ class PlannerLog(NamedTuple):
                 f"{self.source} holds tables, but no plan. Give the log of a job that ran."
             )
         local = self.local_world_size
-        tables: dict[Key, FormerTable | str] = {}
-        for row in self.rows:
-            table = row.table
-            tables[table.module, table.name] = (
-                FormerTable(row.placement(local or 1), (table.num_embeddings, table.embedding_dim))
-                if row.kernel in KERNEL
-                else f"shardplan does not know {described_kernel(row.kernel)}."
-            )
+        tables = {(r.table.module, r.table.name): r.as_former(local or 1) for r in self.rows}
         return Former(tables, self.source, self.world_size, local, warnings=self.doubts)

@@ -1,4 +1,4 @@
-"""Reads the "Planner Statistics" that torchrec's planner logs, from amid a job's other output."""
+"""Reads the "Planner Statistics" of torchrec's planner or ours, from amid a job's output."""
 
 import os
 import re
@@ -13,8 +13,9 @@ from constraints.files.error_list import ErrorList, validated
 from constraints.files.text import read_text
 from constraints.matching import qualified
 from constraints.rule import Rule
-from constraints.vocabulary import KERNELS, ShardingType
-from planner.io.logged_plan import Logged, PlannerLog
+from constraints.vocabulary import KERNELS, OPTIMIZERS
+from planner.io.logged_plan import TITLE, TYPES, UNKNOWN, Logged, LoggedJob, PlannerLog
+from planner.io.swap_log import headlines_in
 from planner.io.tables.csv import has_header
 from planner.io.tables.rows import RowReader
 from planner.problem.problem import MOST_RANKS
@@ -26,18 +27,13 @@ _OTHER_SUFFIXES = (*SUFFIXES, ".xlsx", ".xlsm", ".parquet", ".pq")
 _GIB = 2**30
 # The log rounds sizes to three decimals of a GiB.
 _ROUNDING_BYTES = _GIB // 1000
-_TYPES: dict[str, ShardingType] = {
-    "DP": "data_parallel",
-    "TW": "table_wise",
-    "CW": "column_wise",
-    "RW": "row_wise",
-    "TWRW": "table_row_wise",
-    "TWCW": "table_column_wise",
-    "GS": "grid_shard",
-}
-_PLAIN_SHARDERS = ("EmbeddingBagCollectionSharder", "EmbeddingCollectionSharder", "NoneType")
-_TITLE = "--- Planner Statistics ---"
-_MARK = re.compile(rf"#\s+({_TITLE}|FQN\s+Sharding\s+Compute Kernel)")
+_PLAIN_SHARDERS = (
+    "EmbeddingBagCollectionSharder",
+    "EmbeddingCollectionSharder",
+    "NoneType",
+    "plain",
+)
+_MARK = re.compile(rf"#\s+({TITLE}|FQN\s+Sharding\s+Compute Kernel)")
 # Each line is framed by hashes. A logger or a launcher may put anything around them.
 _FRAMED = re.compile(r"#\s((?:[^#]|(?<=\S)#)*)\s(?=#)")
 _GAP = re.compile(r"\s{3,}|\t")
@@ -74,39 +70,40 @@ def _parsed(source: str, text: str) -> PlannerLog:
     framed = enumerate(map(_FRAMED.findall, text.split("\n" if "\n" in text else "\r")), 1)
     lines = [(number, max(found, key=len).strip()) for number, found in framed if found]
     # Where ranks write at once, all lines of the last to begin still follow its title.
-    start = max((index for index, (_, line) in enumerate(lines) if line == _TITLE), default=0)
+    start = max((index for index, (_, line) in enumerate(lines) if line == TITLE), default=0)
     earlier, lines = lines[:start], lines[start:]
+    own = headlines_in(f"{source}: line {lines[0][0]}", [s for _, s in lines]) if lines else None
+    job, shared = own or (_torchrecs_job(lines), {})
     with ErrorList(source) as errors:
         records = _records(source, lines, errors)
         warnings = list(_gaps(lines, records, errors))
         if errors:
             raise errors.error()
+        records = {place: shared | record for place, record in records.items()}
         rows = list(_rows(records, _has_only_halves(lines, records), errors))
-    if all(set(row.table.pooling_factors) == {1.0} for row in rows):
+    if not own and all(set(row.table.pooling_factors) == {1.0} for row in rows):
         rows = [row._replace(table=_with_unknown_pooling(row.table)) for row in rows]
     known = {line for _, line in lines}
     if any(line not in known for _, line in earlier if _is_row(line) or "Batch Size:" in line):
         warnings.append(f"The log holds several plans. Read the last, from line {lines[0][0]}.")
+    assumptions = _assumptions(rows, records, by_swap=bool(own))
+    return PlannerLog(source, rows, *job, tuple(warnings), [*warnings, *assumptions], bool(own))
+
+
+def _torchrecs_job(lines: Sequence[_Line]) -> LoggedJob:
     ranks = [int(found[1]) + 1 for found in _matches(lines, r"(\d{1,5})\s+[\d.]+ \(\d+%\)\s.*")]
-    world = max(ranks, default=None) or _first(lines, r"World Size: (\d{1,9})")
-    batch = _first(lines, r"Batch Size: (\d{1,15})")
-    device_memory, reserve = _memory(lines)
-    return PlannerLog(
-        source,
-        rows,
-        world_size=int(world) if world else None,
-        batch_size=int(batch) if batch else None,
-        device_memory=device_memory,
-        reserve=reserve,
-        seconds=_first(lines, rf"--- Evaluated .* ran for {_NUMBER}s ---"),
-        doubts=tuple(warnings),
-        warnings=[*warnings, *_assumptions(rows, records)],
-    )
+    sizes = {
+        "world_size": max(ranks, default=None) or _first(lines, r"World Size: (\d{1,9})"),
+        "batch_size": _first(lines, r"Batch Size: (\d{1,15})"),
+    }
+    stated = {name: int(size) for name, size in sizes.items() if size}
+    seconds = _first(lines, rf"--- Evaluated .* ran for {_NUMBER}s ---")
+    return LoggedJob(stated, *_memory(lines), seconds)
 
 
 def _is_row(line: str) -> bool:
     cells = _GAP.split(line, 2)
-    return len(cells) > 2 and cells[1] in _TYPES
+    return len(cells) > 2 and cells[1] in TYPES
 
 
 def _with_unknown_pooling(table: Table) -> Table:
@@ -165,7 +162,12 @@ def _rows(
     reader = RowReader(errors)
     header = list(next(iter(records.values()), ()))
     if header:
-        reader.add_grid("", header, ((at, list(one.values())) for at, one in records.items()))
+        # A blank cell gives a table's default, which for pooling factors means unknown.
+        grid = (
+            (at, [None if set(cell) <= {UNKNOWN, "|"} else cell for cell in record.values()])
+            for at, record in records.items()
+        )
+        reader.add_grid("", header, grid)
     tables, _ = reader.tables(".")
     if errors:
         return
@@ -178,9 +180,13 @@ def _rows(
 
 def _logged(table: Table, place: str, record: dict[str, str], only_halves: bool) -> Logged:
     features, settings = len(table.pooling_factors), dict[str, Any]()
-    poolings = float(record.get("Sum Num Poolings") or record.get("Num Poolings") or features)
+    if (unknown := record.get("Pooling Factors", "").count(UNKNOWN)) > 1:
+        # Only a rule can count features without stating their pooling factors.
+        features, settings["num_poolings"] = unknown, (1.0,) * unknown
+    cell = record.get("Sum Num Poolings") or record.get("Num Poolings", "n/a")
+    poolings = features if cell == "n/a" else float(cell)
     if poolings and poolings != features:
-        settings["num_poolings"] = poolings / features
+        settings["num_poolings"] = (poolings / features,) * max(unknown, 1)
         if "Num Indices" in record:
             factors = (float(record["Num Indices"]) / poolings,) * features
             table = table.model_copy(update={"pooling_factors": factors})
@@ -199,9 +205,10 @@ def _logged(table: Table, place: str, record: dict[str, str], only_halves: bool)
     if only_halves or (storage and stored + 2 * _ROUNDING_BYTES < as_fp32):
         table = table.model_copy(update={"dtype": "fp16"})
     width = re.search(r"\(([1-9]\d*)\)", record.get("Emb Dim (CW Dim)", ""))
-    kind, kernel = _TYPES[record["Sharding"]], record["Compute Kernel"]
+    kind, kernel = TYPES[record["Sharding"]], record["Compute Kernel"]
     shard_width = int(width[1]) if width else table.embedding_dim
-    return Logged(table, place, kind, kernel, _ranks(record["Ranks"]), shard_width, rule)
+    optimizer = next((name for name in OPTIMIZERS if name == record.get("Optimizer")), None)
+    return Logged(table, place, kind, kernel, _ranks(record["Ranks"]), shard_width, rule, optimizer)
 
 
 def _ranks(cell: str) -> tuple[int, ...]:
@@ -229,20 +236,26 @@ def _has_only_halves(lines: Sequence[_Line], records: dict[str, dict[str, str]])
     return abs(sum(sizes.values()) - as_fp16) <= slack * len(sizes) < as_fp16 / 2
 
 
-def _assumptions(rows: Sequence[Logged], records: dict[str, dict[str, str]]) -> Iterator[str]:
+def _assumptions(
+    rows: Sequence[Logged], records: dict[str, dict[str, str]], by_swap: bool
+) -> Iterator[str]:
     """What the log leaves open about its tables."""
-    yield (
-        "The log gives no table's pooling or dtype. Assumed sum, and fp32 unless its sizes show "
-        "fp16. Row shards can compute a mean wrongly, so plan from the model before you train."
-    )
+    if not by_swap:
+        yield (
+            "The log gives no table's pooling or dtype. Assumed sum, and fp32 unless its sizes "
+            "show fp16. Row shards can compute a mean wrongly, so plan from the model before you "
+            "train."
+        )
+    kernels = (*KERNELS, "quant") if by_swap else KERNELS
     found: dict[str, list[str]] = {}
     for row, record in zip(rows, records.values(), strict=True):
         applies = {
             "A logged pooling factor of 1 is also torchrec's default. If it is wrong, give "
             "statistics or a rule's pooling_factors": set(row.table.pooling_factors) == {1.0}
-            and states_pooling_factors(row.table),
+            and states_pooling_factors(row.table)
+            and not by_swap,
             "Planned as plain tables for training, though the log names another kernel or "
-            "sharder": row.kernel not in KERNELS
+            "sharder": row.kernel not in kernels
             or record.get("Sharder", "NoneType") not in _PLAIN_SHARDERS,
         }
         for text in (text for text, holds in applies.items() if holds):

@@ -97,3 +97,31 @@ def refusal_of_sharding(result):
 @between((1, 1), (1, 4))
 def test_sharding_before_1_5_gets_a_message():
     assert "needs torchrec 1.5" in run_on_ranks(refusal_of_sharding, planned("cpu"))[0]
+
+
+@between((1, 9))
+def test_the_swap_serves_torchrecs_planner_executor():
+    from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+    from torchrec.distributed.planner.executor import DefaultPlannerExecutor
+    from torchrec.distributed.planner.provider import DefaultPlannerProvider
+    from torchrec.distributed.planner.types import PlannerSessionContext, ShardingPlanRequest
+
+    made = []
+
+    class Provider(DefaultPlannerProvider):
+        def build_planner(self, sku, *, topology, storage_reservation, ctx):
+            job = {"storage_reservation": storage_reservation, "options": QUICK}
+            made.append(planner.CpSatPlanner(topology, ctx.request.batch_size, **job))
+            return made[-1]
+
+    def run(tables):
+        sharders, job = [EmbeddingBagCollectionSharder()], {"capture_search_space": True}
+        request = ShardingPlanRequest(Model(tables), sharders, 2, 2, 512, hbm_gb=16, **job)
+        context = PlannerSessionContext(request=request, results={})
+        return DefaultPlannerExecutor(Provider()).run("H100", context)
+
+    found, result = run(TABLES), made[0].result
+    assert [one.fqn for one in found.sharding_options] == [f"ebc.{t.name}" for t in TABLES]
+    assert found.estimated_max_hbm_bytes == result.ranks.device_bytes.max()
+    assert 0 < found.critical_path_ms <= result.step_ms
+    assert run([Table("vast", 10**11, 64)]).planner_error_type.name == "INSUFFICIENT_STORAGE"
