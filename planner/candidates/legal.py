@@ -59,6 +59,8 @@ class Request:
     beside_mean: bool
     awkward_feature: str | None
     mixed_output_dtypes: bool
+    # The types of the tables that it cannot share an output with.
+    left_to_others: frozenset[ShardingType]
     # Grows along the collection, wherever tables with and without empty row shards alternate.
     position: int
     # Whether it is among the job's largest, whose caches are worth sizing.
@@ -212,6 +214,11 @@ def _type_objection(request: Request, cluster: Cluster, kind: ShardingType) -> s
                 "mean pooling over row shards goes wrong for the feature "
                 f"{request.awkward_feature!r}, which a sum-pooled table shares or holds an '@'"
             )
+    if kind in request.left_to_others:
+        return (
+            "in a variable batch, the kernels of one sharding type need the same output_dtype, "
+            "fp32 or fp16 (give all tables of the collection one of those)"
+        )
     if request.mixed_output_dtypes and must_reach_every_rank(table, cluster, kind):
         return (
             f"output_dtype {table.output_dtype} differs from that of other tables in the "

@@ -12,6 +12,7 @@ from planner.candidates.legal import Option, Request, opened_by, options_of, per
 from planner.candidates.memory_fit import MemoryFit
 from planner.candidates.pricing import needs_companion, priced
 from planner.candidates.rank_rules import rank_rules_of
+from planner.candidates.shared_output import barred_types
 from planner.problem.hazards import demands_replicas
 from planner.problem.problem import Cluster, Problem
 from planner.problem.traits import Traits, feature_names
@@ -144,6 +145,9 @@ def requests_of(
         awkward_feature = next(awkward, None)
         beside_mean = any(traits[index].mean for index in members)
         mixed_output_dtypes = len({traits[index].output_dtype for index in members}) > 1
+        barred = {}
+        if variable_batch and cluster.device != "cpu" and not traits[members[0]].sequence:
+            barred = dict(zip(members, barred_types([traits[i] for i in members]), strict=True))
         position, previous = 0, None
         for index in members:
             table, entry = traits[index], problem.entries[index]
@@ -171,6 +175,7 @@ def requests_of(
                 beside_mean=beside_mean,
                 awkward_feature=awkward_feature,
                 mixed_output_dtypes=mixed_output_dtypes,
+                left_to_others=barred.get(index, frozenset()),
                 position=position,
                 is_large=table.rows * table.dim >= min(least_sized, sizes[0]),
             )

@@ -17,7 +17,7 @@ from planner.problem.pods import by_hosts
 from planner.problem.problem import Cluster, Problem, overflowing_reserves
 from planner.problem.result import Placement, Shard, shard_array
 from planner.problem.traits import traits_of
-from planner.verify.collection import collection_faults
+from planner.verify.collection import collection_faults, shared_output_faults
 from planner.verify.layout import layout_faults
 from planner.verify.tables import (
     Placed,
@@ -98,6 +98,8 @@ def find_faults(
         faults += [
             Fault("unsafe", text) for text in collection_faults(tables, cluster, device == "cpu")
         ]
+        if variable_batch and device != "cpu":
+            faults += [Fault("unsafe", text, 4) for text in shared_output_faults(tables)]
     usage = usage or usage_of(placements, traits, cluster)
     return [*faults, *_memory_faults(usage, cluster)]
 

@@ -26,6 +26,28 @@ def collection_faults(tables: Sequence[Placed], cluster: Cluster, on_cpu: bool) 
     yield from _output_dtype_faults(tables, cluster)
 
 
+def shared_output_faults(tables: Sequence[Placed]) -> Iterator[str]:
+    """In a variable batch on GPUs, the fused kernels of a type and rank write into one tensor."""
+    if tables[0].traits.sequence or all(t.traits.output_dtype == "fp32" for t in tables):
+        return
+    kernels: dict[tuple[str, int], dict[Hashable, Placed]] = defaultdict(dict)
+    for placed in tables:
+        kind, kernel = placed.placement.sharding_type, placed.placement.compute_kernel
+        group = kernel_group(placed.traits, kind, kernel, placed.first.columns)
+        for rank in placed.placement.ranks if words.KERNEL[kernel].fused else ():
+            kernels[kind, rank].setdefault(group, placed)
+    clashes: dict[str, list[str]] = {}
+    for (name, _), firsts in kernels.items():
+        dtypes = {placed.traits.output_dtype for placed in firsts.values()}
+        if len(firsts) > 1 and dtypes not in ({"fp32"}, {"fp16"}):
+            clashes.setdefault(name, [placed.entry.label for placed in firsts.values()])
+    for name, labels in clashes.items():
+        yield (
+            f"The {name} tables {some_of(labels)} have kernels of their own, which crash on a "
+            "variable batch unless all have the same output_dtype, fp32 or fp16."
+        )
+
+
 def _mean_pooling_faults(tables: Sequence[Placed]) -> Iterator[str]:
     by_rows = [t for t in tables if t.placement.sharding_type in ("row_wise", "table_row_wise")]
     culprit = next((t.entry.label for t in by_rows if t.traits.mean), None)
