@@ -111,6 +111,8 @@ ROW_COUPLED_OPTIMIZERS: Final = (
     "lamb",
     "lars_sgd",
 )
+# Those whose fused kernels run a batch size for each feature.
+VARIABLE_BATCH_OPTIMIZERS: Final = ("sgd", "rowwise_adagrad", "adam")
 # Those that `make_optimizer` also gives to data_parallel tables.
 REPLICA_OPTIMIZERS: Final = ("sgd", "adagrad", "rowwise_adagrad", "adam")
 

@@ -22,7 +22,6 @@ from planner.problem.wrapper import Wrapper
 USUAL_NARROWEST = 32
 _MOST_CPU_ROWS = 2**31 - 2
 _CPU_OPTIMIZERS = ("sgd", "adagrad", "rowwise_adagrad")
-_VARIABLE_BATCH_OPTIMIZERS = ("sgd", "rowwise_adagrad", "adam")
 
 
 class Option(NamedTuple):
@@ -197,7 +196,7 @@ def _type_objection(request: Request, cluster: Cluster, kind: ShardingType) -> s
             return f"{request.release.name} cannot run variable batches on {kind}"
         if kind == "data_parallel" and cluster.device == "cpu":
             return "on a CPU the dense kernel of data_parallel cannot run variable batches"
-        if kind != "data_parallel" and table.optimizer not in _VARIABLE_BATCH_OPTIMIZERS:
+        if kind != "data_parallel" and table.optimizer not in words.VARIABLE_BATCH_OPTIMIZERS:
             return (
                 f"FBGEMM's fused {table.optimizer} cannot run variable batches (use sgd, "
                 "rowwise_adagrad or adam, or set variable_batch=False if features share one size)"

@@ -13,6 +13,7 @@ from constraints.vocabulary import (
     HOST_WIDE_TYPES,
     PAIRS,
     SHARDING_TYPES,
+    VARIABLE_BATCH_OPTIMIZERS,
     WORLD_WIDE_TYPES,
     Kernel,
     Mode,
@@ -255,9 +256,17 @@ class Problem(Frozen):
 
     @property
     def has_variable_batch(self) -> bool:
+        """As stated, or else whether a table has its own batch sizes and could train on them."""
         if self.variable_batch is None:
-            return any(entry.rule.batch_sizes for entry in self.entries)
+            return any(
+                self.has_own_batch_sizes(entry)
+                and (entry.optimizer or "sgd") in VARIABLE_BATCH_OPTIMIZERS
+                for entry in self.entries
+            )
         return self.variable_batch
+
+    def has_own_batch_sizes(self, entry: Entry) -> bool:
+        return any(size != self.batch_size for size in entry.rule.batch_sizes or ())
 
     @property
     def is_sharding_group(self) -> bool:

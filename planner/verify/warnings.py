@@ -36,6 +36,7 @@ def warnings_of(
     if problem.mode == "inference":
         return _of_pooling_factors(problem, traits, placements)
     found: dict[str, list[str]] = {}
+    assumes_one_size = problem.variable_batch is None and not problem.has_variable_batch
     for entry, table, placement in zip(problem.entries, traits, placements, strict=True):
         kind = placement.sharding_type
         replicated = kind == "data_parallel" and not (entry.frozen or problem.drop_in)
@@ -59,6 +60,9 @@ def warnings_of(
             f"The sharder's codec takes only multiples of {table.codec_block} numbers, so these "
             f"tables can crash unless each rank's {'ids' if table.sequence else 'samples'} are a "
             f"multiple of {multiple}. Pad embedding_dim, or keep to such batches": multiple > 1,
+            f"FBGEMM's fused {table.optimizer} cannot run variable batches, so batch_sizes only "
+            "scale these tables' estimates. Set variable_batch to say which is "
+            "meant": assumes_one_size and problem.has_own_batch_sizes(entry),
             "The prefetch pipeline can corrupt the gradients of a cache that is not told of it. "
             "Set prefetch_pipeline=True in cache_params": table.pipeline == "prefetch"
             and KERNEL[placement.compute_kernel].cached

@@ -167,6 +167,16 @@ def test_variable_batches_rule_out_what_cannot_run_them(told, hardware, choice, 
     assert "variable batches" in fault_messages(problem, allowed.placements)[0]
 
 
+@pytest.mark.parametrize(
+    ("optimizer", "size", "warned"), [("adagrad", 512, 0), ("sgd", 512, 0), ("adagrad", 64, 1)]
+)
+def test_batch_sizes_imply_no_variable_batch_that_is_not_or_cannot_be_one(optimizer, size, warned):
+    job = {"optimizer": optimizer, "constraints": {"t": Rule(batch_sizes=size)}}
+    found = quick_plan([Table("t", 1000, 64)], use="grid_shard", **job)
+    assert kind(found) == "grid_shard"
+    assert sum("Set variable_batch" in text for text in found.warnings) == warned
+
+
 def test_variable_batches_leave_replicas_to_gpus():
     assert kind(quick_plan([Table("t", 8, 64)], variable_batch=True)) == "data_parallel"
 
