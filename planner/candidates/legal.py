@@ -333,6 +333,8 @@ def caveat_of(
         return "torchrec's own planner uses grid_shard only on request"
     if kind in words.ROW_SPLIT_TYPES and hazards.row_shards and not hazards.needs_row_shards:
         return hazards.row_shards
+    if kind in words.ROW_SPLIT_TYPES and table.clipped_mean:
+        return "row shards change what gradient_clipping does to a mean-pooled table"
     if kind in words.HOST_WIDE_TYPES and hazards.host_shards:
         return hazards.host_shards
     if batch_multiple(table, kind, table.dim, cluster) > 1:

@@ -67,6 +67,8 @@ class Traits:
     states_on_host: bool
     # Whether it has settings, such as clipping, that only the fused optimizer applies.
     needs_fused_optimizer: bool
+    # Row shards clip a mean's gradient after dividing it by the bag's length, and others before.
+    clipped_mean: bool
     enforce_hbm: bool
     load_factor: float
     cache_element_bytes: int
@@ -216,6 +218,9 @@ def _traits(
         states_on_host=bool(params.get("uvm_non_rowwise_momentum")),
         needs_fused_optimizer=not entry.frozen
         and (optimizer not in REPLICA_OPTIMIZERS or bool(fused_only_params(params))),
+        clipped_mean=table.pooling == "mean"
+        and bool(params.get("gradient_clipping"))
+        and not entry.frozen,
         enforce_hbm=bool(params.get("enforce_hbm")),
         load_factor=load_factor,
         cache_element_bytes=DTYPE_BYTES.get(params.get("cache_precision") or "", element_bytes),
@@ -317,6 +322,14 @@ def carried_params(rule: Rule) -> dict[str, Any]:
 def fused_only_params(params: dict[str, Any]) -> list[str]:
     """The settings in use that a data_parallel table would train without."""
     return [name for name in _FUSED_ONLY if params.get(name) not in (None, 0, "none")]
+
+
+def params_lost_to_replicas(params: dict[str, Any]) -> list[str]:
+    """The settings in use that a data_parallel table lacks even under `make_optimizer`."""
+    kept = {"gradient_clipping"}
+    if params.get("weight_decay_mode") in ("l2", "decouple"):
+        kept.add("weight_decay_mode")
+    return [name for name in fused_only_params(params) if name not in kept]
 
 
 def prefetch_passes(params: dict[str, Any]) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import nn
+from torchrec import KeyedJaggedTensor
 from torchrec.distributed.embedding import get_ec_index_dedup
 
 from constraints.errors import some_of
@@ -65,6 +66,9 @@ def mend_for_cpu(sharded: nn.Module) -> None:
         # It only saves traffic: the numbers are the same without.
         if getattr(module, "_use_index_dedup", False):
             module._use_index_dedup = False
+        if hasattr(module, "_compute_sequence_vbe_context"):
+            for name in ("output_dist", "compute_and_output_dist"):
+                setattr(module, name, partial(_reindexing, getattr(module, name)))
         for lookup in getattr(module, "_lookups", ()):
             if hasattr(lookup, "_forward_with_vbe_merging"):
                 lookup._forward_with_vbe_merging = partial(_concatenated, lookup)
@@ -77,6 +81,31 @@ def _concatenated(lookup: Any, features: list[Any], device: torch.device) -> Any
     """A variable batch through several kernels. Those for CPUs cannot share one output tensor."""
     outputs, splits = lookup._forward(features), lookup._vbe_splits(features)
     return lookup._merge_variable_batch_embeddings(outputs, splits)
+
+
+def _reindexing(output_dist: Any, context: Any, *arguments: Any, **named: Any) -> Any:
+    """Repeat the sequences that samples of a variable batch share, with a gradient.
+
+    torchrec's operator for that has none on a CPU, so the tables would never train. It also picks
+    rows by `reverse_indices`, which only index deduplication uses, and that is off here.
+    """
+    awaitable = output_dist(context, *arguments, **named)
+    for index, variable in enumerate(context.seq_vbe_ctx):
+        lengths, picks = variable.unpadded_lengths.long(), variable.recat.long()
+        picked = lengths[picks]
+        shifts = (lengths.cumsum(0) - lengths)[picks] - (picked.cumsum(0) - picked)
+        rows = torch.arange(int(picked.sum())) + shifts.repeat_interleave(picked)
+        features = awaitable._features_per_sharding[index]
+        context.reverse_indices.append(rows)
+        context.input_features.append(
+            KeyedJaggedTensor(
+                features.keys(),
+                rows if variable.reindexed_values is None else variable.reindexed_values,
+                lengths=variable.reindexed_lengths.flatten(),
+            )
+        )
+    context.seq_vbe_ctx.clear()
+    return awaitable
 
 
 def _reset_rows(

@@ -80,17 +80,13 @@ def _given_index(given: Any) -> int | None:
 
 
 def _current_or_launched_index() -> int:
+    """GPU 0 is the default, so its being current says nothing.
+
+    Nor does a context there: one batch from a DataLoader that pins memory makes one on every rank.
+    """
     if current := torch.cuda.current_device():
         return int(current)
     rank = dist.get_rank()
     local = local_rank(rank, dist.get_world_size())
     # SLURM can show each rank one GPU, which is then its number 0.
-    index = int((rank if local is None else local) % torch.cuda.device_count())
-    # GPU 0 is also the default. It was chosen if this process works there and not on the other.
-    return 0 if _has_context(0) and not _has_context(index) else index
-
-
-def _has_context(index: int) -> bool:
-    """torch's builds for CPUs lack the function."""
-    probe = getattr(torch._C, "_cuda_hasPrimaryContext", None)
-    return bool(probe and probe(index))
+    return int((rank if local is None else local) % torch.cuda.device_count())

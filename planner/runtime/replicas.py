@@ -64,7 +64,7 @@ def replicated(model: nn.Module, cluster: Cluster, group: Any, **arguments: Any)
 
 @torch.no_grad()
 def equalise(sharded: Any, collections: Sequence[Found]) -> None:
-    """Each group draws its own weights for a meta table. Averaging would narrow their spread."""
+    """Give all groups the first one's meta tables. Unlike GPUs draw unlike numbers from a seed."""
     replicas = sharded.device_mesh.get_group("replicate")
     for found in collections:
         state = sharded_collection(found, sharded.module).state_dict()

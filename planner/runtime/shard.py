@@ -22,6 +22,7 @@ from planner.runtime.cpu_mends import for_cpu, mend_for_cpu
 from planner.runtime.devices import card_bytes, rank_device
 from planner.runtime.discovery import find_collections, repeated_children
 from planner.runtime.frozen import at_zero_rate, keep_frozen
+from planner.runtime.init_shards import kept_generators, without_init_fns
 from planner.runtime.lockstep import in_lockstep
 from planner.runtime.release import require_1_5
 from planner.runtime.replicas import check_node_groups, check_replicas, equalise, replicated
@@ -87,7 +88,13 @@ def _sharded(
     weights, on_cpu = Weights(model, collections, group, device), device.type == "cpu"
     weights.before_sharding()
     cluster = result.problem.cluster
-    with at_zero_rate(collections, sharders), broadcasts_from_first_member(group):
+    with (
+        at_zero_rate(collections, sharders),
+        broadcasts_from_first_member(group),
+        without_init_fns(collections),
+        # What torchrec draws for the shards depends on the plan, and later draws must not.
+        kept_generators(device),
+    ):
         build = (
             partial(replicated, model, cluster, group)
             if cluster.replication

@@ -1,7 +1,8 @@
-"""Carries a model's weights through sharding. Where ranks differ, the first that holds them wins.
+"""Gives a sharded model the weights that the unsharded one has, or would have been given.
 
-torchrec drops a pooled collection's CPU weights, and keeps each rank's own of the others. Ranks
-that were not seeded alike would then train replicas that differ for good.
+Where ranks differ, the first that holds a weight wins. torchrec drops a pooled collection's CPU
+weights, and keeps each rank's own of the others. Ranks that were not seeded alike would then train
+replicas that differ for good.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,13 +14,14 @@ from torch import nn
 from torchrec.distributed.model_parallel import DataParallelWrapper
 from torchrec.distributed.utils import init_parameters
 
+from constraints.matching import qualified
 from planner.runtime import kinds
 from planner.runtime.collective import gathered
 from planner.runtime.discovery import Found
+from planner.runtime.init_shards import LocalShard
+from planner.runtime.table_start import ShardedTable, start_tables
 
 _State = dict[str, torch.Tensor]
-# A table passes through the device in blocks of 32 MiB.
-_BLOCK_ELEMENTS = 2**23
 
 
 class Unwrapped(DataParallelWrapper):
@@ -38,12 +40,7 @@ class Weights:
         self._collections, self._group, self._device = collections, group, device
         inside = {id(module) for found in collections for module in _sharded_parts(found)}
         self._dense = {path: one for path, one in model.named_modules() if id(one) not in inside}
-        # torchrec resets feature processors on moving them to a device.
-        self._processors = {
-            found.path: _held(found.module._feature_processors.state_dict())
-            for found in collections
-            if found.kind is kinds.PROCESSED
-        }
+        self._processors: dict[str, _State] = {}
 
     @property
     def dense_is_frozen(self) -> bool:
@@ -51,29 +48,23 @@ class Weights:
         return bool(trains) and not any(trains)
 
     def before_sharding(self) -> None:
-        """A tower's interaction will exist on one host alone."""
+        """Initialise the dense layers that torchrec would, after it has drawn for the shards."""
         for found in self._collections:
             if found.tower:
-                if any(p.is_meta for p in found.tower.interaction.parameters()):
-                    init_parameters(found.tower.interaction, self._device)
-                self._share(found.tower.interaction.state_dict())
+                # It will exist on one host alone.
+                self._share(self._initialised(found.tower.interaction).state_dict())
+            if found.kind is kinds.PROCESSED:
+                # torchrec resets feature processors on moving them to a device.
+                state = self._initialised(found.module._feature_processors).state_dict()
+                self._processors[found.path] = _held(state)
 
     def after_sharding(self, model: nn.Module) -> None:
+        """Give the feature processors and the tables their first weights."""
         for path, state in self._processors.items():
             processors = model.get_submodule(path).get_submodule("_feature_processors")
             processors.load_state_dict(state, strict=False)
-        for found in self._collections:
-            held = [name for name, table in found.tables.items() if not table.weight.is_meta]
-            by_rank = [set(names) for names in gathered(self._group, held)]
-            sharded = sharded_collection(found, model)
-            state = {} if sharded is None else sharded.state_dict()
-            prefix = "embeddings" if found.sequence else "embedding_bags"
-            for name, table in found.tables.items():
-                holder = next((rank for rank, names in enumerate(by_rank) if name in names), None)
-                if holder is not None:
-                    self._fill(
-                        local_shards(state.get(f"{prefix}.{name}.weight")), table.weight, holder
-                    )
+        tables = [table for found in self._collections for table in _tables(found, model)]
+        start_tables(tables, self._group, self._device)
 
     def share_untrained(self) -> None:
         """Dense state that torchrec's DistributedDataParallel may leave as each rank made it."""
@@ -88,23 +79,10 @@ class Weights:
             }
         )
 
-    @torch.no_grad()
-    def _fill(
-        self, shards: list[tuple[torch.Tensor, int, int]], weight: torch.Tensor, holder: int
-    ) -> None:
-        rows, columns = weight.shape
-        step = max(1, _BLOCK_ELEMENTS // columns)
-        for start in range(0, rows, step):
-            end = min(rows, start + step)
-            block = torch.empty(end - start, columns, dtype=torch.float32, device=self._device)
-            if dist.get_rank(self._group) == holder:
-                block.copy_(weight[start:end])
-            self._broadcast(block, holder)
-            for shard, top, left in shards:
-                first, last = max(start, top), min(end, top + len(shard))
-                if first < last:
-                    part = block[first - start : last - start, left : left + shard.shape[1]]
-                    shard[first - top : last - top].copy_(part)
+    def _initialised(self, module: nn.Module) -> nn.Module:
+        if any(weight.is_meta for weight in module.parameters()):
+            init_parameters(module, self._device)
+        return module
 
     @torch.no_grad()
     def _share(self, state: Mapping[str, Any]) -> None:
@@ -119,12 +97,10 @@ class Weights:
             if all(other.get(name) == form for other in by_rank) and state[name].numel():
                 sent = state[name].to(self._device).flatten().clone()
                 # As bytes, since backends lack some types.
-                self._broadcast(sent.view(torch.uint8), 0)
+                first = dist.get_global_rank(self._group, 0)
+                dist.broadcast(sent.view(torch.uint8), src=first, group=self._group)
                 if not torch.equal(sent := sent.view(form[0]).to(state[name].device), state[name]):
                     state[name].copy_(sent)
-
-    def _broadcast(self, tensor: torch.Tensor, source: int) -> None:
-        dist.broadcast(tensor, src=dist.get_global_rank(self._group, source), group=self._group)
 
 
 def sharded_collection(found: Found, model: nn.Module) -> Any:
@@ -139,6 +115,20 @@ def sharded_collection(found: Found, model: nn.Module) -> Any:
     return module._embedding_module if found.kind in kinds.MANAGED_KINDS else module
 
 
+def _tables(found: Found, model: nn.Module) -> Iterable[ShardedTable]:
+    sharded = sharded_collection(found, model)
+    state = {} if sharded is None else sharded.state_dict()
+    prefix = "embeddings" if found.sequence else "embedding_bags"
+    for config in found.configs:
+        name = config.name
+        shards = local_shards(state.get(f"{prefix}.{name}.weight"))
+        kind = shards and sharded.module_sharding_plan[name].sharding_type
+        label = qualified(found.path, name)
+        yield ShardedTable(
+            label, config, found.tables[name].weight, shards, kind == "data_parallel"
+        )
+
+
 def _sharded_parts(found: Found) -> Iterable[nn.Module]:
     """Feature processors stay dense layers."""
     return list((found.collection if found.kind is kinds.PROCESSED else found.module).modules())
@@ -148,7 +138,7 @@ def _held(state: _State) -> _State:
     return {name: tensor.clone() for name, tensor in state.items() if not tensor.is_meta}
 
 
-def local_shards(weight: Any) -> list[tuple[torch.Tensor, int, int]]:
+def local_shards(weight: Any) -> list[LocalShard]:
     """This rank's, each with its first row and column."""
     if weight is None:
         return []

@@ -52,6 +52,9 @@ def warnings_of(
             f"{table.optimizer} treats each column shard as a row of its own, so splitting columns "
             "changes the updates. To avoid it, set min_partition to the table's width": split
             and table.optimizer in ROW_COUPLED_OPTIMIZERS,
+            "Row shards clip a mean's gradient after dividing it by the bag's length, which "
+            "changes the updates. Give these tables another type": table.clipped_mean
+            and kind in ROW_SPLIT_TYPES,
             "On CPUs, tables that are split by rows need the same batch size on all ranks. Drop "
             "a short last batch, or give them another type": problem.cluster.device == "cpu"
             and kind in ROW_SPLIT_TYPES

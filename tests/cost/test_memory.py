@@ -195,8 +195,9 @@ def test_bf16_tables_are_refused_because_fbgemm_refuses_them():
 def bytes_after_a_step(result, tables):
     model = Model(tables, optimizer="adagrad")
     sharded = result.shard(model)
-    optimizer = result.make_optimizer(sharded, lambda params: torch.optim.SGD(params, lr=0.1))
+    # Before make_optimizer(), after which a replica's gradient no longer outlasts the pass.
     sum(value.sum() for value in sharded(model.batch(0, 0)).values()).backward()
+    optimizer = result.make_optimizer(sharded, lambda params: torch.optim.SGD(params, lr=0.1))
     held = [state["momentum1"] for state in optimizer.optimizers[1][1].state.values()]
     for lookup in sharded.module.ebc._lookups:
         for kernel in getattr(lookup, "module", lookup)._emb_modules:

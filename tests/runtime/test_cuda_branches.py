@@ -120,6 +120,13 @@ def test_a_gpu_that_the_user_made_current_stays_so(job):
     assert reached(planned().shard, Model(TABLES))[0] == torch.device("cuda:6")
 
 
+def test_a_stray_context_on_gpu_0_does_not_draw_the_rank_there(job, monkeypatch):
+    """One batch from a DataLoader that pins memory makes one."""
+    monkeypatch.setattr(torch._C, "_cuda_hasPrimaryContext", lambda gpu: gpu == 0, raising=False)
+    assert reached(planned().shard, Model(TABLES))[0] == torch.device("cuda:3")
+    assert reached(planned().shard, Model(TABLES), device="cuda:0")[0] == torch.device("cuda:0")
+
+
 def test_a_gpu_that_does_not_exist_is_refused(job):
     with pytest.raises(InputError, match="cannot use 'cuda:9': it sees 8"):
         planned().shard(Model(TABLES), device="cuda:9")

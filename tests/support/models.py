@@ -71,9 +71,9 @@ class Model(nn.Module):
             outputs |= {f"{name}.{key}": found[key].float() * self.scale for key in sorted(found)}
         return outputs
 
-    def batch(self, step, rank, uneven=False, variable=False):
+    def batch(self, step, rank, uneven=False, variable=False, samples=BATCH):
         """`uneven` sizes differ by rank. In a `variable` batch, samples share pooled bags."""
-        samples = BATCH + rank * (uneven and not variable)
+        samples += rank * (uneven and not variable)
         random = torch.Generator().manual_seed(100 * step + rank)
         batch = {}
         for name, members in self.tables.items():
@@ -146,6 +146,24 @@ def assert_trains_like_unsharded(
             blocks = [(s.tensor, _block(expected, s.metadata)) for s in state[name].local_shards()]
         for actual, wanted in blocks:
             torch.testing.assert_close(actual.float(), wanted, atol=tolerance, rtol=tolerance)
+
+
+def whole_state(sharded):
+    """A copy of the model's state in FP32, put together from all ranks. Replicas must agree."""
+    own = {}
+    for name, held in sharded.state_dict().items():
+        shards = held.local_shards() if hasattr(held, "local_shards") else None
+        blocks = [(None, held)] if shards is None else [(s.metadata, s.tensor) for s in shards]
+        own[name] = (held.size(), [(place, block.detach().float()) for place, block in blocks])
+    everyone, whole = [None] * dist.get_world_size(), {}
+    dist.all_gather_object(everyone, own)
+    for name, (size, blocks) in (item for state in everyone for item in state.items()):
+        for place, block in blocks:
+            if place is None:
+                assert torch.equal(whole.setdefault(name, block), block), f"{name} differs by rank"
+            else:
+                _block(whole.setdefault(name, torch.full(size, torch.nan)), place).copy_(block)
+    return whole
 
 
 def _block(weight, metadata):

@@ -13,7 +13,7 @@ from planner.problem.build import Inventory
 from planner.problem.problem import Entry, Problem, Sharder
 from planner.problem.replicas import groups_of
 from planner.problem.result import Placement, Result, fingerprint_of, shards_of
-from planner.problem.traits import carried_params, fused_only_params
+from planner.problem.traits import carried_params, params_lost_to_replicas
 from planner.runtime import kinds
 from planner.runtime.collective import on_every_rank
 from planner.runtime.fused_params import fused_optimizer
@@ -188,7 +188,7 @@ class _Judge:
             )
             dense = {"optimizer": fused_optimizer("sgd"), "learning_rate": _DENSE_LEARNING_RATE}
             beyond = against(dense, whole)
-        elif replica and (lost := fused_only_params(entry.backward_params)):
+        elif replica and (lost := params_lost_to_replicas(entry.backward_params)):
             cause = f"data_parallel tables train without {', '.join(lost)}. Give them another type"
             beyond = against({k: v for k, v in params.items() if k not in lost}, whole)
         return Finding(differences, tolerance, cause, beyond)

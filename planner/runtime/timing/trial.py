@@ -170,7 +170,8 @@ def _table_bytes(sharded: Any, optimizer: Any) -> int:
         for state in replicas.state.values() if replicas else ():
             tensors += state.values()
     storages = [tensor.untyped_storage() for tensor in tensors if isinstance(tensor, torch.Tensor)]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    held = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    return held + sum(getattr(one, "gradient_bytes", 0) for _, one in optimizer.optimizers)
 
 
 def _bytes_in_use(device: torch.device) -> int:
