@@ -249,6 +249,8 @@ def _kernel_objection(
     in_pod = cluster.pod_size > 1 and cluster.device != "cpu"
     if on_host and in_pod and kind not in words.ROW_SPLIT_TYPES:
         return "in a pod, only row shards use host memory, so that each host holds an equal share"
+    if cluster.device == "cuda" and KERNEL[kernel].fused and table.optimizer == "lars_sgd":
+        return "torchrec cannot shard a table under fused lars_sgd (use another optimizer)"
     if cluster.device != "cpu" or not KERNEL[kernel].fused:
         return None
     if not words.runs_on(kernel, "cpu"):

@@ -32,11 +32,13 @@ class TableVerdict(NamedTuple):
     output_difference: float = math.nan
     weight_difference: float = math.nan
     tolerance: float = math.nan
+    # What explains the difference. For a table that differs, what was wrong with its start.
     cause: str = ""
 
     def differing(self) -> str:
         sizes = {"outputs": self.output_difference, "weights": self.weight_difference}
-        return " and ".join(name for name, size in sizes.items() if size > self.tolerance)
+        start = ["start"] if self.verdict == "differs" and self.cause else []
+        return " and ".join([*start, *(name for name in sizes if sizes[name] > self.tolerance)])
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,10 +71,7 @@ class Rehearsal:
     @property
     def explanations(self) -> list[str]:
         """Why some tables train otherwise than unsharded ones."""
-        by_cause = defaultdict(list)
-        for one in self._with("explained"):
-            by_cause[one.cause].append(one.table)
-        return [f"{cause}: {some_of(tables)}." for cause, tables in by_cause.items()]
+        return self._causes("explained")
 
     def to_dict(self) -> dict[str, Any]:
         """A difference that was not measured, or is not finite, is None."""
@@ -103,11 +102,18 @@ class Rehearsal:
     def _with(self, verdict: Verdict) -> list[TableVerdict]:
         return [one for one in self.verdicts if one.verdict == verdict]
 
+    def _causes(self, verdict: Verdict) -> list[str]:
+        by_cause = defaultdict(list)
+        for one in self._with(verdict):
+            by_cause[one.cause].append(one.table)
+        return [f"{cause}: {some_of(tables)}." for cause, tables in by_cause.items() if cause]
+
     def _title(self) -> str:
         if self.crash:
             return "Rehearsal FAILED: the ranks crashed"
         if differing := [one.table for one in self._with("differs")]:
             verb = "answer" if self.verdicts[0].compute_kernel == "quant" else "train"
+            verb = "start" if all(one.cause for one in self._with("differs")) else verb
             return f"Rehearsal FAILED: {some_of(differing)} did not {verb} as unsharded tables do"
         if self.faults:
             return "Rehearsal FAILED: the copy showed nothing, but the plan is known to be unsafe"
@@ -133,6 +139,7 @@ class Rehearsal:
         crash = [line.strip() for line in (self.crash or "").splitlines() if line.strip(" ^~")]
         parts: list[Bullets | Listing] = [
             self._listing("Tables that differ from the unsharded ones", self._with("differs")),
+            Bullets("Wrong starts", self._causes("differs"), alarming=True),
             Bullets("Crash", crash, alarming=True),
             Bullets("Known faults", first_few(list(self.faults), _MOST_FAULTS), alarming=True),
             self._listing("Tables that differ by design", self._with("explained")),

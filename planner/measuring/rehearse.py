@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from constraints.errors import InputError, MissingRuntimeError, PlanningError, some_of
-from constraints.vocabulary import Device
+from constraints.vocabulary import Device, Optimizer
 from constraints.warning import warn
 from planner.measuring.folding import Shape, shape_of, shape_within
 from planner.measuring.machine import Machine, read_machine
@@ -100,7 +100,7 @@ class _Run:
     def on_local_ranks(self, given: str | None) -> None:
         device, shape = _local_ranks(self._cluster, read_machine(), given)
         self.copy = ScaledCopy(self._result, device, shape, self._max_tables)
-        task = partial(_findings, self.copy.result, self._sharders)
+        task = partial(_findings, self.copy.result, self._cuda_optimizers(), self._sharders)
         world = shape.world_size * shape.replicas
         # DMPCollection takes a GPU's index from the host's size, and its node groups from the plan.
         local = world if shape.replicas > 1 else shape.local_world_size
@@ -112,7 +112,9 @@ class _Run:
             self.copy = ScaledCopy(self._result, ranks.device.type, shape, self._max_tables)
             # Any rank may be the one to report a crash, so each follows the stages.
             say = self._say if ranks.rank == 0 else partial(setattr, self, "_stage")
-            self._findings = _findings(self.copy.result, self._sharders, ranks, say)
+            self._findings = _findings(
+                self.copy.result, self._cuda_optimizers(), self._sharders, ranks, say
+            )
 
         joins = process_group is None and not has_group()
         device = given or (None if self._cluster.device == "cuda" else "cpu")
@@ -147,6 +149,11 @@ class _Run:
             notes=(*self._notes(self.copy), *self.copy.notes),
         )
 
+    def _cuda_optimizers(self) -> dict[int, Optimizer]:
+        """Those that FBGEMM would run in the job, and that the copy replaces."""
+        assert self.copy is not None
+        return self.copy.fused_optimizers if self._cluster.device == "cuda" else {}
+
     def _say(self, text: str) -> None:
         self._stage = text
         self._show(text)
@@ -163,10 +170,10 @@ class _Run:
             if own is None or not self._findings:
                 yield TableVerdict(*facts, "not run")
                 continue
-            differences, tolerance, cause, beyond = self._findings[own]
+            differences, tolerance, cause, beyond, start_fault = self._findings[own]
             verdict: Verdict = "explained" if cause else "matches"
-            if max(beyond) > tolerance:
-                verdict, differences, cause = "differs", beyond, ""
+            if max(beyond) > tolerance or start_fault:
+                verdict, differences, cause = "differs", beyond, start_fault
             yield TableVerdict(*facts, verdict, *differences, tolerance, cause)
 
     def _notes(self, copy: ScaledCopy) -> Iterator[str]:
@@ -199,6 +206,12 @@ class _Run:
                 f"A plan file cannot hold the sharder of {some_of(custom)}. The stock one ran with "
                 "its plain settings, and FP16 for any quantised communication. Pass sharders=."
             )
+        if problem.drop_in:
+            yield (
+                "The copy ran under shard() and make_optimizer(). Under your own "
+                "DistributedModelParallel, split tables can start otherwise and data_parallel ones "
+                "step otherwise, as the plan's warnings say."
+            )
         if problem.pipeline not in (None, "base"):
             yield f"The steps ran one after another, and not in the {problem.pipeline} pipeline."
         if any(fault.kind != "unsafe" for fault in imported_faults(self._result)):
@@ -206,10 +219,17 @@ class _Run:
 
 
 def _findings(
-    copy: Result, sharders: Sequence[Any] | None, ranks: "TimedGroup", say: Say
+    copy: Result,
+    replaced: dict[int, Optimizer],
+    sharders: Sequence[Any] | None,
+    ranks: "TimedGroup",
+    say: Say,
 ) -> "list[Finding]":
-    from planner.runtime.rehearsal.findings import findings_of
+    from planner.runtime.rehearsal.findings import build_for_gpus, findings_of
 
+    if replaced:
+        say("building the planned optimizers for GPUs")
+        build_for_gpus(ranks, copy, replaced)
     return findings_of(ranks, copy, sharders, _STEPS, say)
 
 

@@ -3,6 +3,7 @@
 import time
 
 from constraints.errors import InputError, MissingRuntimeError
+from constraints.vocabulary import INTEGER_TYPES
 from planner.measuring.fewer_rows import rows_like, with_rows
 from planner.measuring.machine import read_machine
 from planner.measuring.rehearsal import Rehearsal, TableVerdict
@@ -13,6 +14,8 @@ from planner.verify.runnable import runnable
 _BATCHES, _LEAST_BLOCK_ROWS = 3, 32
 # Both sides read the same quantised rows, and differ only in the order of their sums.
 _TOLERANCE = 1e-4
+# FBGEMM's CUDA kernels round each value of an integer table to FP16. Its own tests allow this much.
+_ROUNDED_TOLERANCE = 1e-2
 
 
 def rehearse_inference(result: Result, given: str | None) -> Rehearsal:
@@ -41,10 +44,10 @@ def rehearse_inference(result: Result, given: str | None) -> Rehearsal:
         facts = (entry.label, one.sharding_type, one.compute_kernel, entry.table.num_embeddings)
         verdict = TableVerdict(*facts, "not run")
         if gaps:
-            same = gaps[index] <= _TOLERANCE
-            verdict = TableVerdict(
-                *facts, "matches" if same else "differs", gaps[index], 0.0, _TOLERANCE
-            )
+            rounded = device == "cuda" and entry.table.dtype in INTEGER_TYPES
+            most = _ROUNDED_TOLERANCE if rounded else _TOLERANCE
+            same = gaps[index] <= most
+            verdict = TableVerdict(*facts, "matches" if same else "differs", gaps[index], 0.0, most)
         verdicts.append(verdict)
     return Rehearsal(
         device=device,

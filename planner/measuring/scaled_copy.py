@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable
+from itertools import product
 
 from constraints.errors import InputError, some_of
 from constraints.vocabulary import (
@@ -9,6 +10,7 @@ from constraints.vocabulary import (
     ROW_COUPLED_OPTIMIZERS,
     ROW_SPLIT_TYPES,
     Device,
+    Optimizer,
     runs_on,
 )
 from planner.measuring.fewer_rows import has_empty_block, rows_like, with_rows
@@ -26,8 +28,10 @@ _MOST_POOLING, _MOST_SEQUENCE_LENGTH = 64.0, 8.0
 _CACHED_POOLING = 8
 # Updates as large as the weights show through any rounding. With an eps as large as the gradients,
 # they also follow a gradient's size, and do not jump where it changes sign.
-_LEARNING_RATE, _EPS = 0.25, 1.0
+_LEARNING_RATE, _EPS, _MAX_GRADIENT = 0.25, 1.0, 0.5
 _CPU_OPTIMIZERS = ("sgd", "adagrad", "rowwise_adagrad")
+# FBGEMM refuses these settings beside another optimizer than their own.
+_OF_ONE_OPTIMIZER = ("extra_optimizer_config", "optimizer_state_dtypes")
 # These modes count for each kernel or change lookups, so no unsharded table computes the same.
 _COUNTING_DECAYS = {
     "counter": "counter_based_regularization",
@@ -43,7 +47,11 @@ _WRAPPERS = {
 
 
 class ScaledCopy:
-    """`indices` are those of the plan's tables that `result` holds, in order."""
+    """`indices` are those of the plan's tables that `result` holds, in order.
+
+    `fused_optimizers` has the planned optimizer of each fused table that runs another one here, by
+    its place in `result`.
+    """
 
     def __init__(self, planned: Result, device: Device, shape: Shape, max_tables: int | None):
         self.device, self._planned = device, planned
@@ -53,15 +61,16 @@ class ScaledCopy:
         everything = self._buildable()
         sample = self._sample(everything, max_tables or len(everything))
         # A copy must not be unsafe where the plan is not. Fewer tables, fewer ranks or a CPU can
-        # leave an empty shard without the neighbours that it needs.
+        # leave an empty shard without the neighbours that it needs, or a rank without a shard of
+        # the 16-bit outputs that the others send.
         attempts = dict.fromkeys([(sample, False), (sample, True), (everything, True)])
         known = len(unsafe_faults(planned))
-        for indices, filled in attempts:
-            self._build(indices, filled)
+        for widened, (indices, filled) in product((False, True), attempts):
+            self._build(indices, filled, widened)
             if len(unsafe_faults(self.result, device)) <= known:
                 break
         else:
-            self._build(sample, False)
+            self._build(sample, False, False)
 
     @property
     def notes(self) -> list[str]:
@@ -99,18 +108,27 @@ class ScaledCopy:
             seen.update([alike, placed])
         return tuple(sorted(sorted(indices, key=turns.__getitem__)[:most]))
 
-    def _build(self, indices: tuple[int, ...], filled: bool) -> None:
+    def _build(self, indices: tuple[int, ...], filled: bool, widened: bool) -> None:
         problem = self._planned.problem
         self._changes.clear()
         self.indices = indices
+        self.fused_optimizers: dict[int, Optimizer] = {}
         rates = list(dict.fromkeys(_rate(problem, problem.entries[i]) for i in indices))
-        entries, placements = [], []
+        entries, placements = list[Entry](), []
         for index in indices:
             entry = problem.entries[index]
             # Tables share a kernel only if their settings are equal, so unequal ones stay so.
             rate = _LEARNING_RATE * (1 + rates.index(_rate(problem, entry)) / len(rates))
-            placement = self._placement(entry, self._planned.placements[index])
-            small, placement = self._shrunk(self._tuned(entry, rate), placement, filled)
+            planned = self._planned.placements[index]
+            placement = self._placement(entry, planned)
+            optimizer = self._optimizer(entry, planned, placement)
+            if (
+                entry.optimizer not in (None, optimizer)
+                and planned.sharding_type != "data_parallel"
+            ):
+                self.fused_optimizers[len(entries)] = entry.optimizer
+            tuned = self._with_outputs(self._tuned(entry, optimizer, rate), widened)
+            small, placement = self._shrunk(tuned, placement, filled)
             entries.append(small)
             placements.append(placement)
         for entry in filter(_in_sequence_tower, problem.entries):
@@ -143,28 +161,52 @@ class ScaledCopy:
             return placement.model_copy(update=whole)
         return placement
 
-    def _tuned(self, entry: Entry, rate: float) -> Entry:
+    def _optimizer(self, entry: Entry, planned: Placement, placement: Placement) -> Optimizer:
+        """The planned one, unless it is only the CPU that cannot run it."""
+        optimizer = entry.optimizer or "sgd"
+        if not self._on_other_cpu or placement.sharding_type == "data_parallel":
+            return optimizer
+        variable = self._planned.problem.has_variable_batch and not entry.table.sequence
+        other: Optimizer = "sgd" if variable else "adagrad"
+        if optimizer not in _CPU_OPTIMIZERS:
+            other = "rowwise_adagrad" if optimizer in ROW_COUPLED_OPTIMIZERS else other
+            self._note(f"FBGEMM has no {optimizer} for CPUs, so {other} ran", entry)
+            return other
+        if optimizer == "adagrad" and variable and planned.sharding_type == "data_parallel":
+            self._note("Once fused, adagrad cannot run variable batches, so sgd ran", entry)
+            return other
+        return optimizer
+
+    def _tuned(self, entry: Entry, optimizer: Optimizer, rate: float) -> Entry:
         """With all its settings as its own, which override those of any sharder."""
         sharder = self._planned.problem.sharder_of(entry.table)
         params: FusedParams = {**sharder.fused_params, **entry.backward_params}
-        optimizer, rule = entry.optimizer or "sgd", entry.rule
-        if self._on_other_cpu and optimizer not in _CPU_OPTIMIZERS:
-            other = "sgd" if self._planned.problem.has_variable_batch else "adagrad"
-            other = "rowwise_adagrad" if optimizer in ROW_COUPLED_OPTIMIZERS else other
-            self._note(f"FBGEMM has no {optimizer} for CPUs, so {other} ran", entry)
-            optimizer = other  # type: ignore[assignment]
-        if self._on_other_cpu and (rule.output_dtype or params.get("output_dtype")) == "bf16":
-            self._note("FBGEMM has no bf16 outputs for CPUs, so they were fp16", entry)
-            rule, params["output_dtype"] = rule.model_copy(update={"output_dtype": "fp16"}), "fp16"
+        if entry.optimizer not in (None, optimizer):
+            params |= {name: None for name in _OF_ONE_OPTIMIZER if name in params}
         if (mode := params.get("weight_decay_mode")) in _COUNTING_DECAYS:
             self._note(f"The weight decay mode {mode} was left out", entry)
             params |= {"weight_decay_mode": "none", _COUNTING_DECAYS[str(mode)]: None}
+        elif mode in ("l2", "decouple") and self.device == "cpu":
+            self._note("FBGEMM's CPU kernels decay only some tables, so none was decayed", entry)
+            params["weight_decay_mode"] = "none"
         if not entry.frozen:
             params |= {"optimizer": optimizer, "learning_rate": rate, "eps": _EPS}
+            params |= {"max_gradient": _MAX_GRADIENT} if params.get("gradient_clipping") else {}
             params |= {"eta": 1.0} if optimizer == "lars_sgd" else {}
-        return entry.model_copy(
-            update={"optimizer": optimizer, "rule": rule, "backward_params": params}
-        )
+        return entry.model_copy(update={"optimizer": optimizer, "backward_params": params})
+
+    def _with_outputs(self, entry: Entry, widened: bool) -> Entry:
+        """In an output_dtype that can run here."""
+        planned = entry.rule.output_dtype or entry.backward_params.get("output_dtype", "fp32")
+        if widened and planned != "fp32":
+            self._note("16-bit outputs are unsafe on these ranks, so they were fp32", entry)
+        elif self._on_other_cpu and planned == "bf16":
+            self._note("FBGEMM has no bf16 outputs for CPUs, so they were fp16", entry)
+        else:
+            return entry
+        change = {"output_dtype": "fp32" if widened else "fp16"}
+        rule, params = entry.rule.model_copy(update=change), {**entry.backward_params, **change}
+        return entry.model_copy(update={"rule": rule, "backward_params": params})
 
     def _shrunk(self, entry: Entry, placement: Placement, filled: bool) -> tuple[Entry, Placement]:
         table, kind = entry.table, placement.sharding_type
@@ -214,4 +256,4 @@ def _in_sequence_tower(entry: Entry) -> bool:
 def _rate(problem: Problem, entry: Entry) -> Hashable:
     """The settings that a copy replaces."""
     params = {**problem.sharder_of(entry.table).fused_params, **entry.backward_params}
-    return tuple(params.get(name) for name in ("learning_rate", "eps", "eta"))
+    return tuple(params.get(name) for name in ("learning_rate", "eps", "eta", "max_gradient"))

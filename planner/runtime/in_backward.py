@@ -207,8 +207,8 @@ class _SteppingLookup:
         return torch.zeros(rows + 1, device=indices.device).index_fill_(0, used.clamp_(0, rows), 1)
 
     def _divisor(self) -> int:
-        """What torchrec's collectives divide a fused table's gradient by."""
-        return int(self._sharding_ranks) if get_gradient_division() else 1
+        """What torchrec divides a fused table's gradient by, or the dense optimizer's."""
+        return int(self._sharding_ranks) if get_gradient_division() or not self._weights else 1
 
     def _before_backward(self, gradient: torch.Tensor) -> torch.Tensor:
         self._finish()

@@ -76,7 +76,7 @@ def fill_shards(
     for index in sorted(touched):
         start, end = index * height, min(rows, (index + 1) * height)
         block = torch.empty(end - start, columns, dtype=dtype_of(config), device=device)
-        _seed_torch(seed + index, device)
+        seed_torch(seed + index, device)
         for own, apply in fills:
             if (first := max(start, own.start)) < (last := min(end, own.stop)):
                 apply(block[first - start : last - start])
@@ -95,7 +95,7 @@ def copy_block(block: torch.Tensor, start: int, shards: Sequence[LocalShard]) ->
 @torch.no_grad()
 def run_init_fn(table: torch.Tensor, config: Any, label: str, seed: int) -> None:
     """Initialise a tensor in place, as an unsharded collection does. It reseeds the generators."""
-    _seed_torch(seed, table.device)
+    seed_torch(seed, table.device)
     np.random.seed(seed % 2**32)
     random.seed(seed)
     weight = nn.Parameter(table.normal_())
@@ -111,10 +111,11 @@ def run_init_fn(table: torch.Tensor, config: Any, label: str, seed: int) -> None
         table.copy_(weight)
 
 
-def _seed_torch(seed: int, device: torch.device) -> None:
+def seed_torch(seed: int, device: torch.device) -> None:
+    """Seed the generators of the CPU and of the rank's GPU, which is current, and no others."""
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
+        torch.cuda.manual_seed(seed)
 
 
 def _unchanged(weight: torch.Tensor) -> torch.Tensor:

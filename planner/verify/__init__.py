@@ -26,6 +26,7 @@ from planner.verify.tables import (
     hazard_checks,
     inference_checks,
     kernel_checks,
+    optimizer_checks,
     release_checks,
     replica_checks,
     rule_checks,
@@ -88,6 +89,7 @@ def find_faults(
             checks["unsafe", 3] = release_checks(problem, placed, device, variable_batch)
             checks["unsafe", 3] |= replica_checks(problem, placed)
             checks["unsafe", 4] = codec_checks(placed, cluster) | hazard_checks(problem, placed)
+            checks["unsafe", 4] |= optimizer_checks(placed, device)
         faults += [
             Fault(kind, f"{entry.label!r} ({':'.join(pair)}): {why}.", since)
             for (kind, since), broken in checks.items()

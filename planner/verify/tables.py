@@ -146,6 +146,15 @@ def codec_checks(placed: Placed, cluster: Cluster) -> dict[str, bool]:
     }
 
 
+def optimizer_checks(placed: Placed, device: words.Device) -> dict[str, bool]:
+    fused_on_gpu = device == "cuda" and words.KERNEL[placed.placement.compute_kernel].fused
+    return {
+        "torchrec asks for the state of fused lars_sgd as it shards, which FBGEMM cannot give": (
+            fused_on_gpu and placed.traits.optimizer == "lars_sgd"
+        )
+    }
+
+
 def hazard_checks(problem: Problem, placed: Placed) -> dict[str, bool]:
     harm = placed.traits.hazards.replicas
     if harm is None or placed.placement.sharding_type != "data_parallel":

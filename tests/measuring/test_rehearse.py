@@ -3,14 +3,23 @@
 import json
 import subprocess
 import sys
+from contextlib import suppress
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
+from torchrec.distributed.comm_ops import set_gradient_division
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 
-from constraints.vocabulary import SHARDING_TYPES
-from planner import InputError, Plan, PlanningError, PlanningWarning, Rule, Table
+from constraints.vocabulary import OPTIMIZERS, SHARDING_TYPES
+from planner import InfeasibleError, InputError, Plan, PlanningError, PlanningWarning, Rule, Table
+from planner.runtime.rehearsal.starts import start_fault
 from support.jobs import gpu, placed, problem_for, quick_plan, unverified
+from support.models import Model
 from support.ranks import run_on_ranks
 
 pytestmark = pytest.mark.slow
@@ -18,12 +27,12 @@ pytestmark = pytest.mark.slow
 ONE_OF_EACH = [Table(kind, 10**7 + 1, 64, pooling_factors=[1, 30]) for kind in SHARDING_TYPES]
 
 
-def imported(tables, choices, **job):
+def imported(tables, choices, hardware="cpu", **job):
     """A plan as another planner might make it."""
     placements = tuple(
         placed(table, *choice) for table, choice in zip(tables, choices, strict=True)
     )
-    result = unverified(problem_for(tables, "cpu", **job), placements)
+    result = unverified(problem_for(tables, hardware, **job), placements)
     return Plan(result.model_copy(update={"imported": True}))
 
 
@@ -93,6 +102,80 @@ def test_a_column_split_under_rowwise_adagrad_differs_by_design():
     (row,) = run_on_ranks(warned_of, result)[0].tables.itertuples()
     assert row.verdict == "explained"
     assert row.weight_difference > 100 * row.tolerance
+
+
+def rehearsed_all(results, gradient_division=True):
+    set_gradient_division(gradient_division)
+    return [rehearsed(result) for result in results]
+
+
+def fused_with(tables, hardware, kind, **params):
+    sharders = [EmbeddingBagCollectionSharder(params)]
+    return quick_plan(Model(tables), hardware, sharders=sharders, constraints={"*": kind})
+
+
+def test_sound_plans_pass_whatever_a_cpu_lacks_and_keep_a_replicas_optimizer():
+    table, replicas = Table("a", 1000, 16, pooling_factors=3), {"*": "data_parallel"}
+    history = Table("s", 1000, 16, sequence=True, pooling_factors=3)
+    shared = Table("shared", 1000, 16, feature_names=["x", "y"])
+    decay = {"weight_decay": 0.5, "weight_decay_mode": WeightDecayMode.L2}
+    clipping = {"gradient_clipping": True, "max_gradient": 0.001}
+    plans = [
+        quick_plan([table], optimizer="adagrad", variable_batch=True),
+        quick_plan([history], optimizer="sgd", variable_batch=True, use="table_wise"),
+        quick_plan([history], constraints={"*": Rule("data_parallel", output_dtype="fp16")}),
+        quick_plan([table], "cpu", optimizer="adam"),
+        quick_plan([table], optimizer="adam", constraints=replicas),
+        fused_with([shared], "h100", "tw", optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD, **decay),
+        fused_with([Table("narrow", 1000, 16, dtype="fp16")], "h100", "tw", **clipping),
+        quick_plan([table], optimizer="lamb", constraints=replicas),
+        fused_with([Table("mean", 1000, 16, pooling="mean")], "h100", "rw", **clipping),
+    ]
+    found = run_on_ranks(rehearsed_all, plans, False)[0]
+    assert [one.crash for one in found] == [None] * len(plans)
+    assert [one.verdicts[0].verdict for one in found] == ["matches"] * 7 + ["explained"] * 2
+    assert not any("adam" in note for one in found for note in one.notes)
+
+
+def test_a_crash_of_the_planned_optimizer_shows_although_a_cpu_runs_another():
+    tables = [Table("a", 1000, 16)]
+    plans = [imported(tables, [("table_wise", [0])], "h100", optimizer=one) for one in OPTIMIZERS]
+    found = dict(zip(OPTIMIZERS, run_on_ranks(rehearsed_all, plans)[0], strict=True))
+    assert [name for name in OPTIMIZERS if not found[name]] == ["lars_sgd"]
+    assert "Getting optimizer state lars_sgd" in found["lars_sgd"].crash
+    assert "fused lars_sgd" in found["lars_sgd"].faults[0]
+    with pytest.raises(InfeasibleError, match="cannot shard a table under fused lars_sgd"):
+        quick_plan(tables, optimizer="lars_sgd", use="*:fused")
+
+
+def rehearsed_with_torchrecs_start(result):
+    """Each rank then runs the init_fn on its own shards, as without `shard()`."""
+
+    def by_shard(tables, *_):
+        for table in tables:
+            for shard, _, _ in table.shards:
+                with suppress(RuntimeError):
+                    table.config.init_fn(shard)
+
+    with mock.patch("planner.runtime.weights.start_tables", by_shard):
+        return rehearsed(result)
+
+
+def test_tables_that_start_otherwise_than_unsharded_ones_are_caught():
+    tables = [Table(name, 1000, 16) for name in ("drawn", "copied", "whole")]
+    choices = [("column_wise", [0, 1]), ("row_wise", [0, 1]), ("table_wise", [0])]
+    found = run_on_ranks(rehearsed_with_torchrecs_start, imported(tables, choices))[0]
+    assert list(found.tables.verdict) == ["differs", "differs", "matches"]
+    assert "'drawn', 'copied' did not start as unsharded tables do" in str(found)
+    assert "a table of its shape" in found.verdicts[0].cause
+
+
+def test_twin_shards_and_unequal_replicas_are_wrong_starts():
+    first = torch.zeros(2, 8)
+    block, other = np.random.default_rng(0).uniform(3, 4, (2, 2, 4))
+    assert not start_fault(0, first, [(0, 0, block), (0, 4, other)])
+    assert "copies of each other" in start_fault(0, first, [(0, 0, block), (0, 4, block)])
+    assert "replicas" in start_fault(0, first, [(0, 0, block), (0, 0, other)])
 
 
 def test_a_large_plan_is_folded_onto_the_running_ranks_and_sampled():

@@ -128,6 +128,17 @@ def test_an_audit_and_a_rehearsal_find_the_stock_planners_wrong_plans():
     assert list(wrong.rehearse(check=False).tables.verdict) == ["differs"]
 
 
+def test_a_rehearsal_on_gpus_allows_for_their_rounding_of_integer_tables(monkeypatch):
+    """FBGEMM's CUDA kernels round each value to FP16. The differences are given: no GPU runs."""
+    tables = [Table(name, 100, 64, dtype=name, module=name) for name in ("int8", "int4", "fp16")]
+    result = plan(tables, "l4", world_size=2, mode="inference", use="table_wise")
+    gaps = [2**-11, 0.05, 2**-11]
+    monkeypatch.setattr("planner.runtime.rehearsal.serving.output_differences", lambda *_: gaps)
+    on_gpus, on_cpus = (result.rehearse(check=False, device=one) for one in ("cuda", "cpu"))
+    assert list(on_gpus.tables.verdict) == ["matches", "differs", "differs"]
+    assert set(on_cpus.tables.verdict) == {"differs"}
+
+
 def test_a_rehearsal_needs_no_model_and_says_what_a_cpu_changed():
     tables = [table.model_copy(update={"dtype": "int4"}) for table in TABLES]
     rules = {**RULES, "recent": SPLIT}

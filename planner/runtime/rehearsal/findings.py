@@ -1,33 +1,43 @@
 """Shards a plan's tables on the running ranks, trains them, and compares with unsharded ones."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torchrec.distributed import fbgemm_qcomm_codec as codecs
+from torchrec.distributed.comm_ops import get_gradient_division
 
-from constraints.vocabulary import REPLICA_OPTIMIZERS, ROW_COUPLED_OPTIMIZERS
+from constraints.vocabulary import (
+    REPLICA_OPTIMIZERS,
+    ROW_COUPLED_OPTIMIZERS,
+    ROW_SPLIT_TYPES,
+    Optimizer,
+)
 from planner.problem.build import Inventory
 from planner.problem.problem import Entry, Problem, Sharder
 from planner.problem.replicas import groups_of
-from planner.problem.result import Placement, Result, fingerprint_of, shards_of
+from planner.problem.result import Result, fingerprint_of, shards_of
 from planner.problem.traits import carried_params, params_lost_to_replicas
 from planner.runtime import kinds
 from planner.runtime.collective import on_every_rank
+from planner.runtime.discovery import find_collections
 from planner.runtime.fused_params import fused_optimizer
+from planner.runtime.init_shards import seed_torch
 from planner.runtime.meta_model import bare_model, usable_params
 from planner.runtime.model import apply_sharders
 from planner.runtime.optimizer import make_optimizer
 from planner.runtime.rehearsal.cpu_replicas import replicas_on_cpus
 from planner.runtime.rehearsal.recording import Recorder
+from planner.runtime.rehearsal.starts import set_init_fns, start_fault
 from planner.runtime.rehearsal.unsharded import (
     Differences,
     Trace,
     UnshardedTable,
     differences_of,
     first_weights,
+    fused_kernel,
 )
 from planner.runtime.shard import shard_model
 from planner.runtime.sharders import read_sharder, sharders_for
@@ -51,6 +61,8 @@ class Finding(NamedTuple):
     tolerance: float
     cause: str
     beyond_cause: Differences
+    # How the table did not start as the unsharded one, if it did not.
+    start_fault: str
 
 
 def with_sharders(result: Result, sharders: Sequence[Any]) -> Result:
@@ -65,6 +77,24 @@ def with_sharders(result: Result, sharders: Sequence[Any]) -> Result:
         "module_sharders": found.module_sharders,
     }
     return result.model_copy(update={"problem": problem.model_copy(update=fields)})
+
+
+def build_for_gpus(ranks: TimedGroup, result: Result, optimizers: Mapping[int, Optimizer]) -> None:
+    """Raises on every rank if torchrec could not shard these entries under these optimizers.
+
+    It builds their CUDA kernels on the meta device, which needs no GPU.
+    """
+
+    def build() -> None:
+        tried = []
+        for index, optimizer in optimizers.items():
+            planned = {**result.problem.entries[index].backward_params, "optimizer": optimizer}
+            if planned not in tried:
+                tried.append(planned)
+                kernel = fused_kernel(1, [4], usable_params(planned), torch.device("meta"))
+                kernel.get_optimizer_state()
+
+    on_every_rank(ranks.group, "", build)
 
 
 def findings_of(
@@ -87,6 +117,11 @@ def findings_of(
         result, model = bare_model(result)
         problem = result.problem
         used = _sharders(problem, sharders)
+        firsts = [first_weights(entry.table, index) for index, entry in enumerate(problem.entries)]
+        configs = {c.name: c for found in find_collections(model, None) for c in found.configs}
+        set_init_fns([configs[entry.table.name] for entry in problem.entries], firsts)
+        # One seed on every rank, as most jobs have it.
+        seed_torch(0, device)
         sharded = shard_model(
             result, fingerprint, model, list(used.values()), device, ranks.group, None, verify=False
         )
@@ -96,7 +131,6 @@ def findings_of(
             sharded, lambda own: torch.optim.SGD(own, _DENSE_LEARNING_RATE), sync_every
         )
         recorder = Recorder(problem, sharded, optimizer, ranks.rank, device)
-        firsts = [first_weights(entry.table, index) for index, entry in enumerate(problem.entries)]
         recorder.load(firsts)
         for step in range(steps):
             say(f"taking step {step + 1} of {steps}")
@@ -105,11 +139,9 @@ def findings_of(
         traces = _dealt(ranks, recorder.traces())
 
         def compare() -> dict[int, Finding]:
-            judge = _Judge(problem, used, device)
+            judge = _Judge(result, used, device)
             return {
-                index: judge.finding(problem.entries[index], result.placements[index], first, own)
-                for index, own in traces.items()
-                for first in [firsts[index]]
+                index: judge.finding(index, firsts[index], own) for index, own in traces.items()
             }
 
         shares = ranks.gathered(on_every_rank(ranks.group, fingerprint, compare))
@@ -149,49 +181,63 @@ def _dealt(ranks: TimedGroup, traces: list[Trace]) -> dict[int, Sequence[Trace]]
 
 
 class _Judge:
-    def __init__(self, problem: Problem, sharders: dict[kinds.Kind, Any], device: torch.device):
-        self._problem, self._sharders, self._device = problem, sharders, device
+    def __init__(self, result: Result, sharders: dict[kinds.Kind, Any], device: torch.device):
+        self._problem, self._placements = result.problem, result.placements
+        self._sharders, self._device = sharders, device
         self._records = {kind: read_sharder(one, kind, "cuda") for kind, one in sharders.items()}
 
-    def finding(
-        self, entry: Entry, placement: Placement, first: torch.Tensor, traces: Sequence[Trace]
-    ) -> Finding:
-        table, cluster = entry.table, self._problem.cluster
+    def finding(self, index: int, first: torch.Tensor, traces: Sequence[Trace]) -> Finding:
+        entry, placement = self._problem.entries[index], self._placements[index]
+        table, cluster, kind = entry.table, self._problem.cluster, placement.sharding_type
         shared = self._sharders[kinds.kind_of(entry)].fused_params or {}
         params = {**shared, **usable_params(entry.backward_params)}
 
         # A data_parallel table is one over all groups.
         groups = [[traces[rank] for rank in group] for group in groups_of(cluster)]
-        groups = [list(traces)] if placement.sharding_type == "data_parallel" else groups
+        groups = [list(traces)] if kind == "data_parallel" else groups
 
-        def against(params: dict[str, Any], widths: Sequence[int]) -> Differences:
-            trained = None if entry.frozen else params
-            copies = [UnshardedTable(table, first, trained, widths, self._device) for _ in groups]
-            return differences_of(copies, groups)
+        def against(
+            params: dict[str, Any], widths: Sequence[int], late: bool = False
+        ) -> Differences:
+            form = (None if entry.frozen else params, widths, self._device, late)
+            copies = [UnshardedTable(table, first, *form) for _ in groups]
+            return differences_of(copies, groups, cluster.world_size)
 
-        whole = self._strips(table.embedding_dim)
-        differences, tolerance = against(params, whole), self._tolerance(entry)
+        whole, tolerance = self._strips(table.embedding_dim), self._tolerance(entry)
+        fault = start_fault(index, first, [one for trace in traces for one in trace.first_shards])
+        if kind == "data_parallel" and entry.optimizer not in REPLICA_OPTIMIZERS:
+            cause = (
+                f"{entry.optimizer} exists only fused, so your dense optimizer trains these "
+                "data_parallel tables. Give them another type"
+            )
+            # The dense optimizer gets the ranks' mean, whatever fused tables get.
+            rate = _DENSE_LEARNING_RATE / (1 if get_gradient_division() else cluster.world_size)
+            beyond = against({"optimizer": fused_optimizer("sgd"), "learning_rate": rate}, whole)
+            # A CPU has no kernel for the optimizer that was meant.
+            differences = beyond if self._device.type == "cpu" else against(params, whole)
+            return Finding(differences, tolerance, cause, beyond, fault)
+        differences = beyond = against(params, whole)
         shards = shards_of(placement, table.num_embeddings, table.embedding_dim, cluster)
         widths = [width for _, width in sorted({(s.column_offset, s.columns) for s in shards})]
-        replica = placement.sharding_type == "data_parallel" and max(differences) > tolerance
-        cause, beyond = "", differences
+        cause, differs = "", max(differences) > tolerance
+        clipped_mean = table.pooling == "mean" and params.get("gradient_clipping")
+        lost = params_lost_to_replicas(entry.backward_params)
         if len(widths) > 1 and entry.optimizer in ROW_COUPLED_OPTIMIZERS:
             cause = (
                 f"{entry.optimizer} treats each column shard as a row of its own. Give these "
                 "tables a type that keeps rows whole"
             )
             beyond = against(params, widths)
-        elif replica and entry.optimizer not in REPLICA_OPTIMIZERS:
+        elif differs and kind in ROW_SPLIT_TYPES and clipped_mean:
             cause = (
-                f"{entry.optimizer} exists only fused, so your dense optimizer trains these "
-                "data_parallel tables. Give them another type"
+                "Row shards clip a mean's gradient after dividing it by the bag's length. Give "
+                "these tables another type"
             )
-            dense = {"optimizer": fused_optimizer("sgd"), "learning_rate": _DENSE_LEARNING_RATE}
-            beyond = against(dense, whole)
-        elif replica and (lost := params_lost_to_replicas(entry.backward_params)):
+            beyond = against(params, whole, late=True)
+        elif differs and kind == "data_parallel" and lost:
             cause = f"data_parallel tables train without {', '.join(lost)}. Give them another type"
             beyond = against({k: v for k, v in params.items() if k not in lost}, whole)
-        return Finding(differences, tolerance, cause, beyond)
+        return Finding(differences, tolerance, cause, beyond, fault)
 
     def _strips(self, dim: int) -> list[int]:
         """The whole width, unless no CUDA kernel takes it."""

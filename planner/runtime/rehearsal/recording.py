@@ -11,7 +11,7 @@ from torchrec.modules.embedding_modules import get_embedding_names_by_table
 
 from planner.problem.problem import Entry, Problem
 from planner.runtime.meta_model import pooling_factors
-from planner.runtime.rehearsal.unsharded import Bags, Floats, Lookup, Trace
+from planner.runtime.rehearsal.unsharded import Bags, Floats, Lookup, Shard, Trace
 from planner.runtime.timing.batches import features_of
 from planner.runtime.weights import local_shards
 
@@ -31,6 +31,7 @@ class Recorder:
         for entry in problem.entries:
             self._collections[entry.table.module].append(entry)
         self._steps: dict[str, list[list[Lookup]]] = defaultdict(list)
+        self._first_shards = self._copied_shards()
 
     def load(self, weights: Sequence[torch.Tensor]) -> None:
         """From one whole table for each entry."""
@@ -71,10 +72,11 @@ class Recorder:
             self._optimizer.zero_grad()
 
     def traces(self) -> list[Trace]:
-        return [
-            Trace(self._steps[entry.table.name], [(t, left, _array(w)) for t, left, w in shards])
-            for entry, shards in zip(self._problem.entries, self._shards(), strict=True)
-        ]
+        shards = zip(self._problem.entries, self._first_shards, self._copied_shards(), strict=True)
+        return [Trace(self._steps[entry.table.name], first, last) for entry, first, last in shards]
+
+    def _copied_shards(self) -> list[list[Shard]]:
+        return [[(top, left, _array(held)) for top, left, held in own] for own in self._shards()]
 
     def _shards(self) -> list[list[tuple[int, int, torch.Tensor]]]:
         """This rank's, for each entry, as a checkpoint gets them. That also flushes the caches."""

@@ -16,9 +16,13 @@ from numpy.typing import NDArray
 from torchrec.distributed.comm_ops import get_gradient_division
 
 from planner.problem.table import Table
+from planner.runtime.fused_params import fused_optimizer, to_plain
+from planner.runtime.replica_optimizer import ReplicaOptimizer, group_settings
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]
+# A row offset, a column offset and the weights there.
+Shard = tuple[int, int, Floats]
 
 _Kernel = fbgemm.SplitTableBatchedEmbeddingBagsCodegen
 _NOT_OF_THE_UPDATE = ("cache_", "prefetch", "multipass", "output_dtype", "gradient_clipping")
@@ -45,8 +49,9 @@ class Trace(NamedTuple):
 
     # For each step, a lookup for each feature.
     steps: list[list[Lookup]]
-    # After the last step: a row offset, a column offset and the weights there.
-    shards: list[tuple[int, int, Floats]]
+    # As `shard()` left them, and after the last step.
+    first_shards: list[Shard]
+    shards: list[Shard]
 
 
 class Differences(NamedTuple):
@@ -64,7 +69,10 @@ def first_weights(table: Table, seed: int) -> torch.Tensor:
 
 
 class UnshardedTable:
-    """The optimizer takes each strip of `widths` columns for a row. No `params` freezes it."""
+    """The optimizer takes each strip of `widths` columns for a row. No `params` freezes it.
+
+    With `clips_last`, a mean's gradient is clipped after its division, as row shards do it.
+    """
 
     def __init__(
         self,
@@ -73,8 +81,10 @@ class UnshardedTable:
         params: dict[str, Any] | None,
         widths: Sequence[int],
         device: torch.device,
+        clips_last: bool = False,
     ) -> None:
         self._table, self._first, self._device = table, first, device
+        self._clips_last = clips_last
         self._weights, self._strips = first, len(widths)
         # FBGEMM takes only multiples of 4.
         self._padding = -widths[-1] % 4
@@ -82,10 +92,14 @@ class UnshardedTable:
         self._most_gradient = params.get("max_gradient", 1.0) if params and clips else math.inf
         self._kernel = params and self._built(params, [*widths[:-1], widths[-1] + self._padding])
 
-    def step(self, traces: Sequence[Trace], step: int) -> float:
-        """Takes a step that the ranks took, and gives the outputs' difference."""
-        share = 1 / len(traces) if get_gradient_division() else 1
-        return self._step([lookup for trace in traces for lookup in trace.steps[step]], share)
+    def step(self, traces: Sequence[Trace], step: int, group_size: int) -> float:
+        """Takes a step that the ranks took, and gives the outputs' difference.
+
+        The gradients of several sharding groups are averaged.
+        """
+        lookups = [lookup for trace in traces for lookup in trace.steps[step]]
+        share = 1 / group_size if get_gradient_division() else 1
+        return self._step(lookups, share, len(traces) // group_size)
 
     def state(self) -> list[torch.Tensor]:
         """The weights and the optimizer's state, to be changed in place."""
@@ -108,7 +122,7 @@ class UnshardedTable:
             gap, seen[block] = max(gap, _gap(held, weights[block])), True
         return gap / change if seen.all() else math.inf
 
-    def _step(self, lookups: Sequence[Lookup], share: float) -> float:
+    def _step(self, lookups: Sequence[Lookup], share: float, groups: int) -> float:
         lengths, ids, factors, picks = self._joined([lookup.bags for lookup in lookups])
         weights = self._weights.detach().requires_grad_()
         pooled = torch.nn.functional.embedding_bag(
@@ -122,7 +136,8 @@ class UnshardedTable:
         if self._kernel:
             given = torch.from_numpy(np.concatenate([lookup.gradient for lookup in lookups]))
             of_bags = torch.zeros_like(pooled).index_add(0, picks, given * share)
-            pooled.backward(of_bags.clamp(-self._most_gradient, self._most_gradient))
+            most = self._most_gradient * (lengths[:, None] if self._clips_last else torch.ones(()))
+            pooled.backward(of_bags.clamp(-most, most) / groups)
             assert weights.grad is not None
             rows = ids.unique()
             self._update(self._kernel, rows, weights.grad[rows])
@@ -143,15 +158,11 @@ class UnshardedTable:
         return [torch.from_numpy(array) for array in (lengths, ids, factors, picks)]
 
     def _built(self, params: dict[str, Any], widths: list[int]) -> Any:
-        place = (fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)
-        if self._device.type == "cuda":
-            place = (fbgemm.EmbeddingLocation.DEVICE, fbgemm.ComputeDevice.CUDA)
-        known = inspect.signature(_Kernel.__init__).parameters
-        own = {
-            k: v for k, v in params.items() if k in known and not k.startswith(_NOT_OF_THE_UPDATE)
-        }
-        specs = [(self._table.num_embeddings, width, *place) for width in widths]
-        kernel = _Kernel(specs, **{**own, "device": self._device})
+        rows = self._table.num_embeddings
+        if self._device.type == "cpu" and params.get("optimizer") == fused_optimizer("adam"):
+            kernel = _AdamOnCpu(rows, sum(widths), params)
+        else:
+            kernel = fused_kernel(rows, widths, params, self._device)
         strips = torch.nn.functional.pad(self._first, (0, self._padding)).split(widths, dim=1)
         with torch.no_grad():
             for held, strip in zip(kernel.split_embedding_weights(), strips, strict=True):
@@ -161,18 +172,54 @@ class UnshardedTable:
     def _update(self, kernel: Any, rows: torch.Tensor, gradient: torch.Tensor) -> None:
         # Padding with a row's root mean square leaves the mean that row-wise Adagrad takes.
         padding = gradient.square().mean(dim=1, keepdim=True).sqrt().expand(-1, self._padding)
+        gradient = torch.cat([gradient, padding], dim=1)
+        if isinstance(kernel, _AdamOnCpu):
+            kernel.update(rows, gradient)
+            return
         ids = rows.repeat(self._strips).to(self._device)
         output = kernel(ids, torch.arange(len(ids) + 1, device=self._device))
-        output.backward(torch.cat([gradient, padding], dim=1).to(self._device))
+        output.backward(gradient.to(self._device))
+
+
+class _AdamOnCpu:
+    """Stands in for the kernel that FBGEMM lacks, with the rule that data-parallel tables use."""
+
+    def __init__(self, rows: int, columns: int, params: dict[str, Any]) -> None:
+        self._weight = torch.empty(rows, columns)
+        self._rule = ReplicaOptimizer(
+            [{**group_settings(to_plain(params)), "params": [self._weight]}]
+        )
+
+    def split_embedding_weights(self) -> list[torch.Tensor]:
+        return [self._weight]
+
+    def split_optimizer_states(self) -> list[list[torch.Tensor]]:
+        return [list(self._rule.state[self._weight].values())]
+
+    def update(self, rows: torch.Tensor, gradient: torch.Tensor) -> None:
+        self._weight.grad = torch.zeros_like(self._weight).index_copy_(0, rows, gradient)
+        self._rule.step()
+
+
+def fused_kernel(
+    rows: int, widths: Sequence[int], params: dict[str, Any], device: torch.device
+) -> Any:
+    """An FP32 kernel with a table of each width. On the meta device, it is built as for a GPU."""
+    place = (fbgemm.EmbeddingLocation.DEVICE, fbgemm.ComputeDevice.CUDA)
+    if device.type == "cpu":
+        place = (fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)
+    known = inspect.signature(_Kernel.__init__).parameters
+    own = {k: v for k, v in params.items() if k in known and not k.startswith(_NOT_OF_THE_UPDATE)}
+    return _Kernel([(rows, width, *place) for width in widths], **{**own, "device": device})
 
 
 def differences_of(
-    copies: Sequence[UnshardedTable], groups: Sequence[Sequence[Trace]]
+    copies: Sequence[UnshardedTable], groups: Sequence[Sequence[Trace]], group_size: int
 ) -> Differences:
     """Each copy trains on the traces of one sharding group. They are averaged after each step."""
     pairs, outputs = list(zip(copies, groups, strict=True)), 0.0
     for step in range(len(groups[0][0].steps)):
-        outputs = max(outputs, *(copy.step(traces, step) for copy, traces in pairs))
+        outputs = max(outputs, *(copy.step(traces, step, group_size) for copy, traces in pairs))
         for replicas in zip(*(copy.state() for copy in copies), strict=True):
             mean = torch.stack(replicas).detach().mean(dim=0)
             for replica in replicas:
