@@ -11,7 +11,7 @@ Without one, the default fbgemm-gpu cannot load, so use its CPU build:
     pip uninstall -y fbgemm-gpu fbgemm-gpu-cpu
     pip install torch==2.13.0 fbgemm-gpu-cpu==1.8.0 tensordict torchmetrics==1.0.3 tqdm pyre-extensions
     pip install --no-deps torchrec==1.8.0
-Planning from Tables, a DataFrame or a CSV file needs neither."""
+Planning from Tables, a DataFrame or a CSV file needs neither."""  # noqa: E501
 
 try:
     import torchrec

@@ -51,7 +51,7 @@ class Incumbent:
         self._engine.report(self.best.step_ms if self.best else math.inf, self.bound_ms)
 
     def is_settled(self, exactly: bool = False) -> bool:
-        """Whether time is up, or nothing is left to gain: beyond the user's gap, unless `exactly`."""
+        """Whether time is up, or no more than the user's gap (`exactly`: nothing) is to gain."""
         if self.is_optimal or self.bound_ms >= self.cutoff_ms or self._engine.out_of_time():
             return True
         if self.best is None or self._goal.is_policy:

@@ -61,7 +61,7 @@ class Layout:
         self._pattern = np.array([*(numbers[id(one.blocks)] for one in candidates), len(numbers)])
         self._blocks = np.array([np.resize(one, world) for one in (*patterns.values(), [0])])
 
-        counted: dict[Hashable, list[int]] = defaultdict(list)
+        counted: dict[tuple[Hashable, int], list[int]] = defaultdict(list)
         for index, one in enumerate(candidates):
             for label, _ in one.rank_rules.apart if one.rank_rules else ():
                 counted[label, 1].append(index)
@@ -73,14 +73,14 @@ class Layout:
         for row, (dimension, unit) in enumerate(zip(self.dimensions, self.units, strict=True)):
             own = np.einsum("bsx,bx->bs", costs[..., :CACHE_COLUMN], dimensions == dimension)
             sizes[row, :-1] = own / unit
-        signs = np.array([sign for _, sign in counted]).reshape(-1, 1) * _ONE_PIECE  # type: ignore[misc]
+        signs = np.array([sign for _, sign in counted]).reshape(-1, 1) * _ONE_PIECE
         for row, members in enumerate(counted.values()):
             sizes[rows + row, :-1][np.isin(range(len(blocks)), members).repeat(blocks)] = signs[row]
-        self._sizes = sizes.reshape(len(sizes), -1)
+        self._sizes: Floats = sizes.reshape(len(sizes), -1)
         # For all rows but the phases.
         self.capacity = np.vstack([capacities, signs.repeat(world, axis=1)])
         self._exchanges = np.flatnonzero(signs < 0) + rows
-        self._caches = _Caches(candidates, world, self.units[self.memory])
+        self._caches = _Caches(candidates.tolist(), world, self.units[self.memory])
         self.has_caches = self._caches.in_use
         self._has_empty_shards = any(one.leaves_empty for one in candidates)
 

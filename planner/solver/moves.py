@@ -44,7 +44,7 @@ class Moves:
         return used
 
     def place(self, table: int, candidate: int, shares: Sequence[tuple[Bools, int]] = ()) -> None:
-        """Puts a table that is out on its best sites, with so many pieces on each share of ranks."""
+        """Puts a table that is out on its best sites. A share is some ranks and their pieces."""
         space, starts = self._space, list[int]()
         pieces, span = int(space.pieces[candidate]), int(space.span[candidate])
         if span == len(self._ranks):
@@ -71,7 +71,7 @@ class Moves:
         self.sites.note_placed(table)
 
     def swap(self, span: int) -> None:
-        """Moves pieces of this span off overflowing sites, or swaps them with other sites' pieces."""
+        """Moves pieces of this span off overflowing sites, or swaps them with other pieces."""
         layout, world = self.layout, len(self._ranks)
         of_span = self._space.span[layout.picks] == span
         crowding = 1 + self._space.pieces[layout.picks[of_span]].sum() * span / world
@@ -141,7 +141,7 @@ class Moves:
     def choose_again(self, allowed: Bools, group: Ints) -> None:
         """Takes out some tables, and puts back each one's best candidate on its best sites.
 
-        A table may take the `allowed` candidates of its menu that are in the same `group` as its own.
+        A table may take those `allowed` candidates of its menu that share its `group`.
         """
         layout, space, world = self.layout, self._space, len(self._ranks)
         most = 1 + self._cells / 8 / world / max(1, allowed.sum() / len(space.menus))
@@ -190,7 +190,7 @@ class Moves:
 
     def move_group(self) -> None:
         """Places one group on an overflowing rank anew, and keeps that if the penalty falls."""
-        layout, full = self.layout, (self.over > 0).any(axis=0)
+        layout, full = self.layout, np.asarray((self.over > 0).any(axis=0))
         groups = [one for _, one in self.sites.groups if full[layout.starts[one[0]][0]]]
         if not groups:
             return
@@ -210,7 +210,7 @@ class Moves:
     def _piece_costs(
         self, tables: Ints, candidates: Ints, over: Floats, depth: int, is_open: Bools
     ) -> Floats:
-        """By candidate, depth and first rank: the cost of a first, second, ... piece on that site."""
+        """By candidate, depth and first rank: the cost of a first, second, ... piece there."""
         ranks, span = self._space.ranks, self._space.span[candidates]
         size = self.layout.padded_sizes(candidates[:, None], self._ranks[None], span.max())
         costs, stack = (

@@ -6,7 +6,7 @@ At any prices, the cheapest candidates' cost less the worth of all memory bounds
 
 from collections.abc import Hashable
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from ortools.linear_solver.python import model_builder_helper as lp
@@ -54,7 +54,7 @@ def least_step_ms(space: Space) -> Floats:
     stacked = -(-space.pieces // space.sites)
     piece_ms = space.most[..., TIME].min(axis=1).sum(axis=1)
     fixed_ms = (space.features.of_kind @ space.features.ms)[space.kind]
-    return np.asarray(stacked * piece_ms + fixed_ms + space.base_ms) * SAFETY
+    return np.asarray((stacked * piece_ms + fixed_ms + space.base_ms) * SAFETY)
 
 
 def open_classes(space: Space) -> Bools:
@@ -140,9 +140,8 @@ class _Pooled:
         lower = np.concatenate([np.full(len(units), -np.inf), np.ones(groups)])
         model, solver = lp.ModelBuilderHelper(), lp.ModelSolverHelper("glop")
         bounds = np.zeros_like(objective), np.full_like(objective, np.inf)
-        model.fill_model_from_sparse_data(
-            *bounds, objective, lower, upper, sparse.csr_matrix(matrix)
-        )
+        parts: list[Any] = [*bounds, objective, lower, upper, sparse.csr_matrix(matrix)]
+        model.fill_model_from_sparse_data(*parts)
         solver.set_solver_specific_parameters("use_preprocessing:false")
         solver.solve(model)
         if solver.status() != lp.SolveStatus.OPTIMAL:

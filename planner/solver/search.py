@@ -48,7 +48,7 @@ class Search:
         self._searches: dict[Hashable, LocalSearch] = {}
         self._random = np.random.default_rng(engine.options.seed)
         size = (space.counts.sum() + space.ranks.world) / 100
-        self._scale = max(1.0, size) ** engine.parameters.work_growth
+        self._scale: float = max(1.0, size) ** engine.parameters.work_growth
         self._prices, self._priced_ms = prices_of(space, engine), math.inf
         self._narrow()
 
@@ -124,7 +124,7 @@ class Search:
             self._turn(self._searches[key])
 
     def _go_on(self) -> None:
-        """Gives a turn to the best local search that still improves, and drops hopeless candidates."""
+        """Gives a turn to the best local search that improves, and drops hopeless candidates."""
         going = [
             one for one in self._searches.values() if one.is_improving or self.found.needs_any_plan
         ]

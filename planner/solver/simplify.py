@@ -1,4 +1,4 @@
-"""Last changes to a finished plan, one table at a time, that make its step no longer than allowed."""
+"""Last changes to a finished plan, one table at a time, that keep its step within a ceiling."""
 
 import heapq
 from collections.abc import Iterable

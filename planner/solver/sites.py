@@ -45,7 +45,7 @@ class Sites:
         return np.asarray(self._open[self._row[tables], ranks])
 
     def for_placing(self, table: int) -> tuple[Bools, int]:
-        """For a table that is out: its open ranks, and the size of the window that it must choose."""
+        """For a table that is out: its open ranks, and the size of the window it must choose."""
         starts, world = self._layout.starts, self._layout.space.ranks.world
         is_open, window = self._pins.get(table, self._open[0]).copy(), world
         for size, tables in self._groups_of.get(table, ()):

@@ -93,7 +93,9 @@ class Space:
     def by_host(self) -> "Space":
         """The same job with each host as a class of its own. It undoes `resized`."""
         ranks = replace(self.ranks, host_class=np.arange(self.ranks.world) // self.ranks.local)
-        least, mean, most, first = _summaries(self.candidates, ranks, self.phases[0].activity == "all")
+        least, mean, most, first = _summaries(
+            self.candidates, ranks, self.phases[0].activity == "all"
+        )
         return replace(self, ranks=ranks, least=least, mean=mean, most=most, first=first)
 
     @property

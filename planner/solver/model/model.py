@@ -128,7 +128,7 @@ class Model:
             self.cp.add_at_most_one(self.uses[feature] for feature in rivals)
 
     def _together_and_apart(self) -> None:
-        """A group lies on one rank or host, and a rank holds one table of an `apart` label at most."""
+        """A group lies on one rank or host, and no rank holds two tables of an `apart` label."""
         # A group's positions are rivals, and so are the tables of a label on one rank.
         rivals: dict[Window | tuple[str, int], dict[int | None, list[PieceCount]]] = defaultdict(
             lambda: defaultdict(list)

@@ -1,4 +1,4 @@
-"""The variables of the model: how many alike tables take each candidate, and where their pieces lie."""
+"""The model's variables: how many alike tables take each candidate, and where their pieces lie."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence

@@ -78,7 +78,7 @@ def closest(
     keeps_state: bool,
     engine: Engine,
 ) -> Solution:
-    """Searches from the previous plan and from the fastest, and then sends tables home that can go."""
+    """Searches from the previous plan and from the fastest, and then sends tables home."""
     costs, tables = MoveCosts(previous, keeps_state), len(fastest.candidates)
     # Alike tables have unlike pasts.
     space = costs.charged(variant.by_table().space)
@@ -98,7 +98,7 @@ def closest(
 def _as_before(
     space: Space, fastest: Solution, previous: PreviousPlan
 ) -> tuple[Ints, list[Starts]]:
-    """Each table's old candidate and starts where the job still has them, and else a fresh candidate."""
+    """Each table's old candidate and starts or, where the job lacks those, a fresh candidate."""
     picks, ranks = space.picks_of(fastest.candidates), space.ranks
     starts = list[Starts]([()] * len(picks))
     for table, past in previous.pasts.items():
