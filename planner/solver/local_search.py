@@ -162,7 +162,7 @@ class LocalSearch:
             total = (best.step_ms - layout.fixed_ms()) / layout.unit_ms * (1 - self._aim)
         else:
             self._iterations += 1
-            growth = parameters.patience * min(1 + self._iterations / parameters.accel, 10)
+            growth = parameters.patience * min(1 + 3 * self._iterations / parameters.turn, 10)
             total = targets.sum() * (1 + growth * (self.standing() < (rival_ms,)))
         need = np.clip(
             moves.over[:phases].max(axis=1), -parameters.phase_shift, parameters.phase_shift

@@ -9,6 +9,7 @@ from constraints.vocabulary import SHARDING_TYPES
 from constraints.warning import Remark
 from planner.candidates.legal import caveat_for
 from planner.candidates.menus import requests_of
+from planner.cost.calibrated import prices_narrow_columns
 from planner.solver.engine import Engine
 from planner.solver.fastest import Fastest, GaveUpError, NoPlanError, fastest_plan
 from planner.solver.policies.previous_plan import PreviousPlan
@@ -82,7 +83,8 @@ def gain_remarks(variant: Variant, fastest: Fastest, engine: Engine) -> Iterator
 
 
 def _stuck_tables(variant: Variant) -> list[int]:
-    for offloads, narrow in ((False, False), (True, False), (True, True)):
+    usual = prices_narrow_columns(variant.problem.cluster)
+    for offloads, narrow in ((False, usual), (True, usual), (True, True)):
         menus = replace(variant, offloads=offloads, narrow=narrow, twins=True).menus
         if not (stuck := [table for m in menus if not m.candidates for table in m.tables]):
             break

@@ -3,7 +3,7 @@
 Work is counted in CP-SAT's deterministic seconds, so that a search repeats exactly.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 
@@ -33,8 +33,8 @@ class Parameters:
     )
     # Its work is this, times the effort, times the square root of the share that it could gain.
     work: float = 3.0
-    # Beyond 100 tables and ranks together, the work grows with this power of their number.
-    work_growth: float = 0.25
+    # Beyond 100 tables and ranks together, the search grows with this power of their number.
+    growth: float = 0.25
     # A policy gets the work of a search that could gain this share.
     policy_gain: float = 0.05
     # The share of the effort for a policy's second search, and for trying out opt-in choices.
@@ -54,7 +54,7 @@ class Parameters:
     unbundled_tables: int = 80
     # It tells up to so many hosts apart, if it then has half of `bound_variables` at most.
     named_hosts: int = 4
-    # It is asked for a bound only if it has at most so many variables.
+    # Once there is a plan, it is asked for a bound only if it has at most so many variables.
     bound_variables: int = 2000
     # A shard below this share of a step, or of a device, counts only towards the mean load.
     small_shard: float = 0.02
@@ -71,9 +71,9 @@ class Parameters:
     # It first aims this share below its best plan, and that share shrinks by `aim_decay`.
     aim: float = 0.01
     aim_decay: float = 0.95
-    # Until it has a plan, the time that it allows grows by this share in each iteration.
+    # Until it has a plan, the time that it allows grows by this share in each iteration, and
+    # later by up to ten times as much.
     patience: float = 0.003
-    accel: float = 20
     # The share of the step that one iteration may move from one phase's target to another's.
     phase_shift: float = 0.001
     # An overflow by the share x of the step or the memory costs weight * x * (1 + steepness * x).
@@ -92,6 +92,17 @@ class Parameters:
     # The work of one solve. `SolveOptions(search="cp-sat")` gets the second.
     model_work: float = 0.1
     cp_sat_alone_work: float = 10.0
+
+    def for_job(self, tables: int, ranks: int) -> "Parameters":
+        """With more work, longer turns and a longer shortlist if the job is large."""
+        scale = max(1.0, (tables + ranks) / 100) ** self.growth
+        return replace(
+            self,
+            work=self.work * scale,
+            master_work=self.master_work * scale,
+            shortlist=int(self.shortlist * scale),
+            turn=int(self.turn * scale),
+        )
 
 
 DEFAULT_PARAMETERS = Parameters()

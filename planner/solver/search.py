@@ -42,13 +42,12 @@ class Search:
     ) -> None:
         """`start` is a known plan, of any space. Steps above `cutoff_ms` are of no interest."""
         self.space, self._engine, self._goal = space, engine, goal or Goal()
+        self._parameters = engine.parameters.for_job(len(space.menu_of), space.ranks.world)
         self.found = Incumbent(space, self._goal, engine, start, cutoff_ms)
-        self.selector = Selector(self.found, self._goal, engine, cuts)
+        self.selector = Selector(self.found, self._goal, engine, self._parameters, cuts)
         self._exact = ExactSolver(self.found, self._goal, engine)
         self._searches: dict[Hashable, LocalSearch] = {}
         self._random = np.random.default_rng(engine.options.seed)
-        size = (space.counts.sum() + space.ranks.world) / 100
-        self._scale: float = max(1.0, size) ** engine.parameters.work_growth
         self._prices, self._priced_ms = prices_of(space, engine), math.inf
         self._narrow()
 
@@ -58,7 +57,7 @@ class Search:
         Unless `until_found`, it gives up after two laps without a plan. Unless it is the `last`
         search, it leaves some of the time limit to the next.
         """
-        engine, found, rounds = self._engine, self.found, self._engine.parameters.rounds
+        engine, found, rounds = self._engine, self.found, self._parameters.rounds
         begun = engine.work
         for number, one in zip(count(), cycle(rounds)):
             lap = number // len(rounds)
@@ -104,13 +103,13 @@ class Search:
 
     def _budget(self) -> float:
         """The work that the search is worth, which grows with what it could still gain."""
-        parameters, best = self._engine.parameters, self.found.best
+        parameters, best = self._parameters, self.found.best
         gain = parameters.policy_gain
         if best and not self._goal.is_policy:
             gain = max(
                 0.0, 1 - max(self.selector.hope_ms, self.found.bound_ms) / best.ms_with_margins
             )
-        return parameters.work * self._scale * self._engine.options.effort * math.sqrt(gain)
+        return parameters.work * self._engine.options.effort * math.sqrt(gain)
 
     def _is_settled(self) -> bool:
         return self.found.is_settled(exactly=self.can_settle)
@@ -133,7 +132,7 @@ class Search:
         self._narrow()
 
     def _turn(self, search: LocalSearch) -> None:
-        search.run(int(self._engine.parameters.turn * self._scale), self.found)
+        search.run(self._parameters.turn, self.found)
         if search.best:
             self.found.offer(search.best)
 

@@ -13,7 +13,7 @@ from planner.solver.goal import Goal
 from planner.solver.incumbent import Incumbent
 from planner.solver.local_search import selection_of
 from planner.solver.master import Cut, Master, Selection
-from planner.solver.parameters import Round
+from planner.solver.parameters import Parameters, Round
 from planner.solver.pooled import Prices, prices_of
 from planner.solver.shortlist import bundles_of, inflated, optimistic, stand_ins
 from planner.solver.solution import FLOAT_SLACK
@@ -35,9 +35,16 @@ _WIDEST_RANGE = 1000
 
 
 class Selector:
-    def __init__(self, found: Incumbent, goal: Goal, engine: Engine, cuts: Sequence[Cut]) -> None:
+    def __init__(
+        self,
+        found: Incumbent,
+        goal: Goal,
+        engine: Engine,
+        parameters: Parameters,
+        cuts: Sequence[Cut],
+    ) -> None:
         self._found, self._goal, self._engine = found, goal, engine
-        self._parameters, self._solves = engine.parameters, 0
+        self._parameters, self._usual_work, self._solves = parameters, parameters.master_work, 0
         self._random = np.random.default_rng(engine.options.seed)
         # What earlier solutions have taught the model, and the sets of features that they used.
         self.cuts, self._tried = list(cuts), dict[bytes, Bools]()
@@ -94,7 +101,8 @@ class Selector:
         """Raises the bound by the model as a relaxation, and then by the one that names hosts."""
         stand_in = stand_ins(whole, prices, 2 * self._parameters.shortlist)
         listed, end = np.unique(stand_in), self._engine.work + self._parameters.bound_work
-        if len(listed) * len(whole.ranks.class_size) > self._parameters.bound_variables:
+        size = len(listed) * len(whole.ranks.class_size)
+        if size > self._parameters.bound_variables and not self._found.needs_any_plan:
             return
         named = [whole.by_host()] if self._can_name_hosts(whole, len(listed)) else []
         cutoff_ms = min(self._found.cutoff_ms, whole.worst_ms * FLOAT_SLACK)
@@ -122,8 +130,8 @@ class Selector:
 
     def _ease(self, lap: int) -> None:
         """Gives the solves after a failed one more work, and fewer constraints."""
-        now, usual = self._parameters, self._engine.parameters.master_work
-        work = min(1.5 * now.master_work, 4 * usual * (1 + lap))
+        now = self._parameters
+        work = min(1.5 * now.master_work, 4 * self._usual_work * (1 + lap))
         self._parameters = replace(now, master_work=work, stack_sizes=now.stack_sizes // 2)
 
     def _master(self, space: Space, prices: Prices, unbundled: int, cutoff_ms: float) -> Master:
