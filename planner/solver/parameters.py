@@ -54,7 +54,7 @@ class Parameters:
     unbundled_tables: int = 80
     # It tells up to so many hosts apart, if it then has half of `bound_variables` at most.
     named_hosts: int = 4
-    # Once there is a plan, it is asked for a bound only if it has at most so many variables.
+    # With more variables than this it is asked for a bound only while it finds no selection.
     bound_variables: int = 2000
     # A shard below this share of a step, or of a device, counts only towards the mean load.
     small_shard: float = 0.02

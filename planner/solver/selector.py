@@ -102,7 +102,7 @@ class Selector:
         stand_in = stand_ins(whole, prices, 2 * self._parameters.shortlist)
         listed, end = np.unique(stand_in), self._engine.work + self._parameters.bound_work
         size = len(listed) * len(whole.ranks.class_size)
-        if size > self._parameters.bound_variables and not self._found.needs_any_plan:
+        if size > self._parameters.bound_variables and (self._tried or self._found.best):
             return
         named = [whole.by_host()] if self._can_name_hosts(whole, len(listed)) else []
         cutoff_ms = min(self._found.cutoff_ms, whole.worst_ms * FLOAT_SLACK)

@@ -34,13 +34,7 @@ def stand_ins(space: Space, prices: Prices, length: int) -> Ints:
     group += (space.family.max() + 1) * (space.ruled[space.menu] & space.uses("offload"))
     order = np.lexsort((prices.cost, space.cost, group))
     group, step_ms, ranks = group[order], prices.bound_ms or 1.0, space.ranks
-    shard = np.array(
-        [
-            2 * space.most[..., TIME].sum(axis=-1).max(axis=1) / step_ms,
-            space.most[:, 0, DEVICE] / max(ranks.device_bytes.max(), 1),
-            space.most[:, 0, HOST] / max(ranks.host_bytes.max(), 1),
-        ]
-    )[:, order]
+    shard = _shares(space, prices)[:, order]
     # By how much a candidate's shard is smaller than that of the nearest cheaper one.
     relief, nearest = np.full(len(order), np.inf), np.arange(len(order))
     for distance in range(1, len(order)):
@@ -98,17 +92,35 @@ def inflated(space: Space, of_time: float, of_memory: float, step_ms: float) -> 
 
 
 def bundles_of(space: Space, prices: Prices, unbundled: int) -> Bundles:
-    """Bundles all but the largest tables with those that prefer the same kinds of candidate."""
-    single = space.ruled.copy()
+    """Bundles all but the largest tables with those that prefer the same kinds of candidate.
+
+    A table has several candidates of one type because its shards are large. Such tables stay
+    single more readily, and else join only tables whose shards are about as large.
+    """
     bulk = space.counts * space.least_by_menu(prices.cost)
-    single[np.argsort(-bulk, kind="stable")[:unbundled]] = True
+    place = np.argsort(np.argsort(-bulk, kind="stable"))
     by_preference = np.lexsort((prices.cost, space.cost, space.menu))
+    share = _shares(space, prices).max(axis=0)[by_preference]
+    sizes = np.log2(share.clip(0.1)).astype(int).tolist()
     kinds, names = space.family[by_preference].tolist(), list[Hashable]()
+    single = space.ruled | (place < unbundled)
     for menu, (first, end) in enumerate(pairwise(space.edges.tolist())):
-        own = kinds[first:end]
-        single[menu] |= len(set(own)) < len(own)
-        bundle = menu if single[menu] else (tuple(own[:2]), frozenset(own))
+        own = [(kind, kinds[first:i].count(kind)) for i, kind in enumerate(kinds[first:end], first)]
+        several = any(earlier for _, earlier in own)
+        single[menu] |= several and place[menu] < 3 * unbundled
+        bundle = (tuple(own[:2]), frozenset(own), several and sizes[first])
         names += range(first, end) if single[menu] else [(bundle, kind) for kind in own]
     numbers: dict[Hashable, int] = {}
     variable = np.array([numbers.setdefault(name, len(numbers)) for name in names])
     return Bundles(variable[np.argsort(by_preference)], single)
+
+
+def _shares(space: Space, prices: Prices) -> Floats:
+    """By candidate: its largest shard's share of half the step, of a device and of a host."""
+    return np.array(
+        [
+            2 * space.most[..., TIME].sum(axis=-1).max(axis=1) / (prices.bound_ms or 1.0),
+            space.most[:, 0, DEVICE] / max(space.ranks.device_bytes.max(), 1),
+            space.most[:, 0, HOST] / max(space.ranks.host_bytes.max(), 1),
+        ]
+    )
