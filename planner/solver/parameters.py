@@ -31,8 +31,9 @@ class Parameters:
         Round(0.05, by_host=True),
         Round(0.03, new_types=True),
     )
-    # Its work is this, times the effort, times the square root of the share that it could gain.
-    work: float = 3.0
+    # Its work is this, times the effort, times the share that it could gain plus `least_gain`.
+    work: float = 9.0
+    least_gain: float = 0.02
     # Beyond 100 tables and ranks together, the search grows with this power of their number.
     growth: float = 0.25
     # A policy gets the work of a search that could gain this share.

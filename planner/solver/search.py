@@ -109,7 +109,7 @@ class Search:
             gain = max(
                 0.0, 1 - max(self.selector.hope_ms, self.found.bound_ms) / best.ms_with_margins
             )
-        return parameters.work * self._engine.options.effort * math.sqrt(gain)
+        return parameters.work * self._engine.options.effort * (gain + parameters.least_gain)
 
     def _is_settled(self) -> bool:
         return self.found.is_settled(exactly=self.can_settle)

@@ -22,6 +22,7 @@ from planner.solver.space import Space
 # The master model is small and nearly linear, so its LP does the work, and presolve gains little.
 _SETTINGS = {
     "linearization_level": 2,
+    "add_lp_constraints_lazily": False,
     "cut_level": 0,
     "symmetry_level": 0,
     "cp_model_probing_level": 0,
