@@ -63,7 +63,7 @@ class LocalSearch:
         self._allowed = np.array([not one.one_host for one in space.candidates])
         labels = [f"{one.sharding_type}:{one.kernel}" for one in space.candidates]
         self._type_and_kernel = np.unique(labels, return_inverse=True)[1]
-        # Whether it may change a table's type and kernel, as a policy always may.
+        # Whether it may change types and kernels: under a policy, or once it has fallen short.
         self._repairs = goal.is_policy or not selection.step_ms
         self.best: Solution | None = None
         self.is_improving, self._aim, self._iterations = True, self._parameters.aim, 0
@@ -99,7 +99,7 @@ class LocalSearch:
         hopeful = self.best is None and self.standing() < (rival_ms,)
         self.is_improving = hopeful or self.best is not before
         step_ms = self.best.step_ms if self.best else math.inf
-        if not self._repairs and step_ms > self._hope_ms * (1 + parameters.repair_shortfall):
+        if not self._repairs and step_ms > self._hope_ms * (1 + self._engine.options.gap):
             self._repairs = self.is_improving = True
 
     def _has_arrived(self, bound_ms: float) -> bool:
@@ -195,7 +195,7 @@ def selection_of(space: Space, picks: Ints, step_ms: float) -> Selection:
 def _worth_trying(
     space: Space, prices: Prices, selection: Selection, goal: Goal, widest_regret: float
 ) -> Bools:
-    """The picks, and candidates that need no further feature and cost not much more."""
+    """The picks, and candidates that cost not much more and need no feature that has a price."""
     picked = np.bincount(selection.picks, minlength=len(space.menu)) > 0
     usual = -space.least_by_menu(np.where(picked, -prices.cost, np.inf))[space.menu]
     step_ms = selection.phase_ms.sum()
@@ -204,4 +204,7 @@ def _worth_trying(
     cheap |= goal.frees_memory
     small = space.most[..., TIME].sum(axis=-1).min(axis=1) < 2 * step_ms
     safe = np.array([not one.leaves_empty for one in space.candidates])
-    return np.asarray(picked | cheap & small & safe & space.within(space.used_by(selection.picks)))
+    return np.asarray(
+        picked
+        | cheap & small & safe & space.within(space.used_by(selection.picks) | space.features.free)
+    )

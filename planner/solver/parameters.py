@@ -28,12 +28,12 @@ class Parameters:
         Round(0.0, by_host=True),
         Round(0.03, new_types=True),
         Round(0.25),
-        Round(0.05, by_host=True),
         Round(0.03, new_types=True),
+        Round(0.05, by_host=True),
     )
     # Its work is this, times the effort, times the share that it could gain plus `least_gain`.
-    work: float = 9.0
-    least_gain: float = 0.02
+    work: float = 8.0
+    least_gain: float = 0.03
     # Beyond 100 tables and ranks together, the search grows with this power of their number.
     growth: float = 0.25
     # A policy gets the work of a search that could gain this share.
@@ -82,8 +82,6 @@ class Parameters:
     # A rank's weight grows by the first factor while it overflows, and else shrinks by the second.
     weight_growth: float = 2.5
     weight_decay: float = 0.9
-    # It may change a table's type or kernel once a turn ends this far above the master's step.
-    repair_shortfall: float = 0.01
 
     # The model with named ranks, by its number of variables. Up to the first size it settles a
     # job. Up to the second it helps any search that finds no plan, and up to the third the last.

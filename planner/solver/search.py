@@ -6,7 +6,6 @@ The logger `planner.solver` writes a line for each round at the level DEBUG.
 import logging
 import math
 from collections.abc import Hashable, Sequence
-from itertools import count, cycle
 
 import numpy as np
 
@@ -47,6 +46,7 @@ class Search:
         self.selector = Selector(self.found, self._goal, engine, self._parameters, cuts)
         self._exact = ExactSolver(self.found, self._goal, engine)
         self._searches: dict[Hashable, LocalSearch] = {}
+        self._rounds_done = 0
         self._random = np.random.default_rng(engine.options.seed)
         self._prices, self._priced_ms = prices_of(space, engine), math.inf
         self._narrow()
@@ -59,28 +59,27 @@ class Search:
         """
         engine, found, rounds = self._engine, self.found, self._parameters.rounds
         begun = engine.work
-        for number, one in zip(count(), cycle(rounds)):
-            lap = number // len(rounds)
-            if self._is_settled() or (found.best and not last and engine.must_hurry()):
-                break
+        while not (self._is_settled() or (found.best and not last and engine.must_hurry())):
+            lap, number = divmod(self._rounds_done, len(rounds))
             if found.needs_any_plan and lap > 1 and not until_found:
                 break
-            if not found.needs_any_plan and number and engine.work - begun >= self._budget():
+            if not found.needs_any_plan and engine.work - begun > self._budget():
                 break
-            selection = self.selector.select(self.space, one, lap)
+            selection = self.selector.select(self.space, rounds[number], lap)
             if selection:
                 self._begin(selection, key=lap)
             self._go_on()
-            if found.needs_any_plan and number % len(rounds) == 0:
+            if found.needs_any_plan and number == 0:
                 self.prove()
             if (
                 found.needs_any_plan
-                and number % 4 == 3
+                and self._rounds_done % 4 == 3
                 and (plan := self._exact.fall_back(self.space, until_found))
             ):
                 self.start_from(plan)
             self._exact.settle_if_small(self.space)
-            self._log(number, one, selection)
+            self._rounds_done += 1
+            self._log(rounds[number], selection)
 
     def prove(self) -> None:
         """Raises the bound as far as the master model can."""
@@ -151,13 +150,16 @@ class Search:
             self._prices, self._priced_ms = prices_of(self.space, self._engine), cutoff_ms
             self._narrow()
 
-    def _log(self, number: int, one: Round, selection: Selection | None) -> None:
+    def _log(self, one: Round, selection: Selection | None) -> None:
+        chosen = "has no better choice"
+        if selection:
+            chosen = f"hopes for {selection.step_ms:.4g} ms" if selection.step_ms else "gave up"
         LOG.debug(
-            "round %d, inflation %.0f%%%s: %s, best %s, bound %.4g ms, work %.2f",
-            number + 1,
+            "round %d, inflation %.0f%%%s: the master %s, best %s, bound %.4g ms, work %.2f",
+            self._rounds_done,
             100 * one.inflation,
-            ", new types" * one.new_types,
-            f"chose for {selection.step_ms:.4g} ms" if selection else "no better choice",
+            ", new types" * one.new_types + ", by host" * one.by_host,
+            chosen,
             f"{self.found.best.step_ms:.4g} ms" if self.found.best else "none",
             self.found.bound_ms,
             self._engine.work,

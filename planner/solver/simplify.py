@@ -21,8 +21,7 @@ from planner.solver.space import Space
 def with_ties_broken(space: Space, solution: Solution, engine: Engine) -> Solution:
     """At no longer a step: fewer offloaded tables, then fewer shards, then fewer types."""
     picks = space.picks_of(solution.candidates)
-    free = (space.features.ms == 0) & (space.features.margin == 0)
-    space = space.only(space.within(space.used_by(picks) | free))
+    space = space.only(space.within(space.used_by(picks) | space.features.free))
     space = space.only(least_step_ms(space) <= solution.step_ms * FLOAT_SLACK)
     if variables_of(space) <= engine.parameters.small_model and not engine.out_of_time():
         model = Model(space, solution.step_ms, solution)

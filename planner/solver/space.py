@@ -45,6 +45,12 @@ class Features:
     # Of each of these lists, a plan may use one feature at most.
     exclusive: list[list[int]]
 
+    @property
+    def free(self) -> Bools:
+        """Which features a plan can add at no cost, and without a clash."""
+        settings = np.array([one.name == "setting" for one in self.names])
+        return np.asarray((self.ms == 0) & (self.margin == 0) & ~settings)
+
 
 @dataclass(frozen=True)
 class Space:
