@@ -1,6 +1,6 @@
 """One optimizer for a sharded model: fused tables, data-parallel tables and dense layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
@@ -37,6 +37,20 @@ class ModelOptimizer(CombinedOptimizer):
     def zero_grad(self, set_to_none: bool = False) -> None:
         self._watcher.after_zero_grad()
         super().zero_grad(set_to_none)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Leave out the tables that have no state, such as frozen ones and those under SGD.
+
+        torch.distributed.checkpoint saves nothing for them. But on a rank that has no shard of
+        some table, it takes the checkpoint for one of torch 2.3, and then misses their keys.
+        """
+        saved: dict[str, Any] = super().state_dict()
+        return {**saved, "state": {key: one for key, one in saved["state"].items() if one}}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        stateless = {key: {} for key, one in super().state_dict()["state"].items() if not one}
+        state = {key: one for key, one in state_dict["state"].items() if one}
+        super().load_state_dict({**state_dict, "state": stateless | state})
 
 
 def make_optimizer(

@@ -6,15 +6,17 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.optim.keyed import KeyedOptimizer
 from torchrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
 
-from planner import InputError, PlanningError, PlanningWarning, Table
+from planner import InputError, PlanningError, PlanningWarning, Rule, Table
 from planner.runtime.dense_state import DenseOptimizer
 from support.jobs import quick_plan
-from support.models import Model, assert_trains_like_unsharded, loss_of
+from support.models import Model, assert_trains_like_unsharded, loss_of, whole_state
 from support.ranks import run_on_ranks
 
 TABLES = [Table(name, 40, 8, pooling_factors=2) for name in ("a", "b", "c")]
@@ -103,6 +105,35 @@ def resume(dense):
 @pytest.mark.slow
 def test_a_fresh_optimizer_resumes_from_all_of_a_checkpoint(dense):
     assert "scale" in run_on_ranks(resume, dense)[0]
+
+
+def resume_with_stateless_tables(folder):
+    """Each rank lacks one of the tables."""
+    rules = {"a": Rule("tw", ranks=[0]), "b": "dp", "c": Rule("tw", ranks=[1])}
+    for kind, frozen in (("sgd", []), ("adagrad", ["ebc.a"])):
+        ends = []
+        for resumes in (False, True):
+            model = Model(TABLES, optimizer=kind, seed=resumes, frozen=frozen)
+            result = quick_plan(model, "cpu", constraints=rules)
+            sharded = result.shard(model)
+            optimizer = result.make_optimizer(sharded, torch.optim.Adam)
+            for step in range(resumes, 2):
+                if step == 1:
+                    state = {"model": sharded.state_dict(), "optimizer": optimizer.state_dict()}
+                    (dcp.load if resumes else dcp.save)(state, checkpoint_id=folder / kind)
+                    optimizer.load_state_dict(state["optimizer"])
+                loss_of(sharded(model.batch(step, dist.get_rank()))).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            ends.append(whole_state(sharded))
+        torch.testing.assert_close(*ends, atol=0, rtol=0)
+        # torchrec's own form, which earlier releases saved, lists the stateless tables too.
+        optimizer.load_state_dict(KeyedOptimizer.state_dict(optimizer))
+
+
+@pytest.mark.slow
+def test_one_checkpoint_of_model_and_optimizer_loads_although_some_tables_have_no_state(tmp_path):
+    run_on_ranks(resume_with_stateless_tables, tmp_path)
 
 
 @pytest.mark.parametrize("dense", [torch.optim.AdamW, torch.optim.NAdam, torch.optim.Rprop])
