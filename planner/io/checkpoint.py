@@ -73,6 +73,11 @@ def _values_in(folder: Path) -> _Values:
     models = [name for name, values in read.items() if _weights(values)]
     if len(models) > 1 and "model" not in models:
         raise InputError(f"{folder} holds several checkpoints: {some_of(models)}. Give one.")
+    if unfinished := sorted({one.parent.name for one in folder.glob("*/*.distcp")} - {*parts}):
+        raise InputError(
+            f"{folder} is damaged, or was not saved to its end: there is data but no file "
+            f"{METADATA} in {some_of(unfinished)}. Restore that file, or give another folder."
+        )
     # Any other copy of the weights, such as a moving average, is not what training resumes from.
     copies = set(models) - {"model"} if len(models) > 1 else set()
     return {key: one for name in read if name not in copies for key, one in read[name].items()}

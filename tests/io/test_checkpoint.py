@@ -67,6 +67,14 @@ def test_model_and_optimizer_may_lie_in_subfolders_beside_a_moving_average(tmp_p
         replanned(tmp_path / "optimizer")
 
 
+def test_a_checkpoint_whose_optimizer_was_not_saved_to_its_end_is_refused(tmp_path):
+    saved(tmp_path / "model", WEIGHTS)
+    dcp.save(OPTIMIZER, checkpoint_id=tmp_path / "optimizer")
+    (tmp_path / "optimizer" / ".metadata").unlink()
+    with pytest.raises(InputError, match=r"data but no file \.metadata in 'optimizer'"):
+        replanned(tmp_path)
+
+
 def test_namesakes_are_told_apart_by_their_paths_whatever_stands_before_them(tmp_path):
     keys = {module: f"{module}.ebc.embedding_bags.id.weight" for module in ("user", "item")}
     weight = torch.zeros(50, 16)
