@@ -21,6 +21,7 @@ from planner.runtime.frozen import refuse_frozen
 from planner.runtime.gpus import gpu_indices
 from planner.runtime.pods import prepare_for_export
 from planner.runtime.sharders import sharders_for
+from planner.verify.drop_in import export_warnings
 from planner.verify.imported import refuse_faulty
 from planner.verify.runnable import runnable
 
@@ -34,6 +35,8 @@ def export(result: Result, model: nn.Module | None, sharders: Any, device: Any) 
         bound = bind(result, model, used, kind)
         if problem.mode == "training":
             refuse_frozen(model, used)
+        for warning in export_warnings(bound.problem, bound.placements):
+            warn(warning)
         return build(bound, kind, given=device)
     refuse_faulty(result)
     result, warnings = runnable(result, kind, f"The plan cannot run on {kind}. Plan again for it:")
@@ -47,7 +50,7 @@ def export(result: Result, model: nn.Module | None, sharders: Any, device: Any) 
             f"{some_of(frozen)}: DistributedModelParallel trains a frozen table like any other. "
             "Use Plan.shard(), or call to_torchrec(model), which checks the model."
         )
-    for warning in warnings:
+    for warning in (*warnings, *export_warnings(problem, result.placements)):
         warn(warning)
     return build(result, kind, given=device)
 

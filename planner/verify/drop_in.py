@@ -7,7 +7,7 @@ from constraints.errors import some_of
 from constraints.vocabulary import ROW_SPLIT_TYPES
 from planner.problem.problem import Problem
 from planner.problem.result import Placement, column_blocks
-from planner.problem.traits import Traits
+from planner.problem.traits import Traits, traits_of
 
 
 def drop_in_warnings(
@@ -21,17 +21,45 @@ def drop_in_warnings(
 
     `without_replicas_ms` is the step of a plan that replicates no table, if one was found.
     """
-    replicated: dict[str | None, list[str]] = defaultdict(list)
-    split: dict[str | None, list[str]] = defaultdict(list)
+    if replicated := _replicated(problem, traits, placements):
+        yield " ".join(_of_replicas(replicated, without_replicas_ms, step_ms))
+    yield from _of_splits(problem, traits, placements)
+
+
+def export_warnings(problem: Problem, placements: Sequence[Placement]) -> Iterator[str]:
+    """What a plan for `Plan.shard()` would harm, if the job applied its `ShardingPlan` itself."""
+    if problem.drop_in:
+        return
+    traits = traits_of(problem.model_copy(update={"drop_in": True}))
+    for hazard, labels in _replicated(problem, traits, placements).items():
+        if hazard:
+            yield (
+                f"These tables are replicated, although {hazard}: {some_of(labels)}. "
+                "Plan.make_optimizer() prevents that."
+            )
+    yield from _of_splits(problem, traits, placements)
+
+
+def _replicated(
+    problem: Problem, traits: Sequence[Traits], placements: Sequence[Placement]
+) -> dict[str | None, list[str]]:
+    """The labels of the replicated tables, by how that harms them."""
+    found: dict[str | None, list[str]] = defaultdict(list)
     for entry, table, placement in zip(problem.entries, traits, placements, strict=True):
         if placement.sharding_type == "data_parallel":
-            replicated[table.hazards.replicas].append(entry.label)
-        elif column_blocks(placement, problem.cluster) > 1:
+            found[table.hazards.replicas].append(entry.label)
+    return found
+
+
+def _of_splits(
+    problem: Problem, traits: Sequence[Traits], placements: Sequence[Placement]
+) -> Iterator[str]:
+    split: dict[str | None, list[str]] = defaultdict(list)
+    for entry, table, placement in zip(problem.entries, traits, placements, strict=True):
+        if column_blocks(placement, problem.cluster) > 1:
             split[table.hazards.column_shards].append(entry.label)
         elif placement.sharding_type in ROW_SPLIT_TYPES and len(placement.ranks) > 1:
             split[table.hazards.row_shards].append(entry.label)
-    if replicated:
-        yield " ".join(_of_replicas(replicated, without_replicas_ms, step_ms))
     for hazard, labels in split.items():
         if hazard:
             yield (

@@ -53,6 +53,23 @@ def test_columns_are_split_only_on_request_and_the_gain_is_said_aloud(dim):
     assert widths(plan(model, GPUS, batch_size=8192, options=QUICK, **job)) == widths(split)
 
 
+@pytest.mark.parametrize("given", [False, True])
+def test_a_plan_made_for_shard_warns_of_the_same_harm_when_it_is_exported(given):
+    model = Model([Table("wide", 10**5, 128), Table("low", 50, 16, dtype="fp16"), *SMALL])
+
+    def heard(rules):
+        result = plan(model, GPUS, constraints={"*": "dp", **rules}, options=QUICK)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            result.to_torchrec(model if given else None)
+        return [str(one.message) for one in caught if one.category is PlanningWarning]
+
+    rounded, twins = heard({"wide": {"sharding_types": "cw", "ranks": [0, 1]}})
+    assert re.search(r"rounds its updates.*: 'ebc.low'\. Plan.make_optimizer", rounded)
+    assert re.search(r"copies of each other: 'ebc.wide'\..*use Plan.shard", twins)
+    assert heard({"wide": "rw", "low": "tw"}) == []
+
+
 @pytest.mark.parametrize(("dim", "width"), [(128, 128), (192, 192), (512, 128)])
 def test_a_rule_that_names_column_wise_gets_no_narrower_shards_than_from_torchrec(dim, width):
     rules = {"t": ParameterConstraints(["table_wise", "column_wise"])}
