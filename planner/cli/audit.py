@@ -66,7 +66,7 @@ def audit(
     )
     # Whether a plan overflows depends on each of these.
     needed = ["hardware", "optimizer", "world_size", "batch_size"]
-    if logged.stated.get("mode") == "inference":
+    if logged.stated.get("mode") == "inference" or all(row.optimizer for row in logged.rows):
         needed.remove("optimizer")
     refuse_lacking(log, needed, logged.settings() | job.arguments)
     check_outputs([log, *job.files], output=output, theirs=theirs, html=html)

@@ -207,13 +207,13 @@ def inventory_of(given: Any, sharders: Sequence[Any] | None, device: Device) -> 
     elif isinstance(given, Table):
         tables = [given]
     elif isinstance(given, Iterable) and not isinstance(given, Mapping | bytes | set | frozenset):
-        tables = [_table(item) for item in given]
+        tables = list(given)
     else:
         raise InputError(
             f"tables cannot be a {type(given).__name__}. Give an nn.Module, a list of Tables or "
             "torchrec table configs, a DataFrame, or the path of a file."
         )
-    inventory = Inventory([Entry(table=table) for table in tables], warnings=warnings)
+    inventory = Inventory(list(map(_entry, tables)), warnings=warnings)
     if sharders is not None:
         from planner.runtime.model import apply_sharders
 
@@ -221,14 +221,16 @@ def inventory_of(given: Any, sharders: Sequence[Any] | None, device: Device) -> 
     return inventory
 
 
-def _table(item: Any) -> Table:
-    if isinstance(item, Table):
+def _entry(item: Any) -> Entry:
+    if isinstance(item, Entry):
         return item
+    if isinstance(item, Table):
+        return Entry(table=item)
     if not is_instance(item, "torchrec.modules.embedding_configs", "BaseEmbeddingConfig"):
         raise InputError(f"tables holds {item!r:.60}, which is no Table or torchrec table config.")
     from planner.runtime.model import read_config
 
-    return read_config(item)
+    return Entry(table=read_config(item))
 
 
 def optimizer_of(given: Any) -> Optimizer | None:

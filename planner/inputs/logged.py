@@ -20,9 +20,11 @@ def logged_arguments(log: PlannerLog, given: Mapping[str, Any]) -> dict[str, Any
     if given["world_size"] not in (None, log.world_size):
         # Another cluster, whose hosts may differ too.
         settings.pop("local_world_size", None)
+    # An optimizer that is given replaces the logged ones without a warning.
+    logged = given["optimizer"] is None
     return {
         **settings,
-        "tables": [row.table for row in log.rows],
+        "tables": [(row if logged else row._replace(optimizer=None)).entry() for row in log.rows],
         "constraints": _with_logged_rules(log, given["constraints"]),
         "warnings": (*given["warnings"], *log.warnings, *_open_points(log, {**given, **settings})),
     }

@@ -7,6 +7,7 @@ from constraints.errors import InputError
 from constraints.rule import Rule
 from constraints.vocabulary import KERNEL, Optimizer, ShardingType, described_kernel
 from planner.problem.former import Former, FormerTable
+from planner.problem.problem import Entry, FusedParams
 from planner.problem.result import Placement
 from planner.problem.table import Table
 
@@ -34,7 +35,19 @@ class Logged(NamedTuple):
     ranks: tuple[int, ...]
     shard_width: int
     rule: Rule
+    # Only the swap's log holds these.
     optimizer: Optimizer | None
+    has_zero_rate: bool
+    own_init: bool
+
+    def entry(self) -> Entry:
+        params: FusedParams = {"learning_rate": 0.0} if self.has_zero_rate else {}
+        return Entry(
+            table=self.table,
+            optimizer=self.optimizer,
+            backward_params=params,
+            own_init=self.own_init,
+        )
 
     def placement(self, local_world_size: int) -> Placement:
         table, ranks, blocks = self.table, self.ranks, []
@@ -119,12 +132,10 @@ class PlannerLog(NamedTuple):
         return None
 
     def settings(self) -> dict[str, Any]:
-        """The arguments of `plan()` that it holds, beside tables and rules."""
-        optimizers = {row.optimizer for row in self.rows}
+        """The arguments of `plan()` that it holds, beside tables, their optimizers and rules."""
         found = {
             **self.stated,
             "local_world_size": self.local_world_size,
-            "optimizer": optimizers.pop() if len(optimizers) == 1 else None,
             "reserve": f"{self.reserve}B" if self.device_memory else None,
         }
         return {name: value for name, value in found.items() if value is not None}

@@ -208,7 +208,9 @@ def _logged(table: Table, place: str, record: dict[str, str], only_halves: bool)
     kind, kernel = TYPES[record["Sharding"]], record["Compute Kernel"]
     shard_width = int(width[1]) if width else table.embedding_dim
     optimizer = next((name for name in OPTIMIZERS if name == record.get("Optimizer")), None)
-    return Logged(table, place, kind, kernel, _ranks(record["Ranks"]), shard_width, rule, optimizer)
+    ranks = _ranks(record["Ranks"])
+    frozen, own_init = (record.get(heading) == "yes" for heading in ("Frozen", "Own Init"))
+    return Logged(table, place, kind, kernel, ranks, shard_width, rule, optimizer, frozen, own_init)
 
 
 def _ranks(cell: str) -> tuple[int, ...]:

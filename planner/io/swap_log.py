@@ -13,6 +13,7 @@ from constraints.errors import InputError
 from constraints.vocabulary import KERNEL
 from hardware_profiles.units import parse_size
 from planner.io.logged_plan import TITLE, TYPES, UNKNOWN, LoggedJob
+from planner.problem.hazards import ZERO_RATE
 from planner.problem.problem import Entry, Problem
 from planner.problem.result import Placement, Result, column_blocks
 from planner.problem.traits import Traits, feature_names, traits_of
@@ -26,6 +27,8 @@ _USUAL = {
     "Batch Sizes": "n/a",
     "Cache Load Factor": "None",
     "Sharder": "plain",
+    "Frozen": "no",
+    "Own Init": "no",
 }
 # One table with a long cell does not widen every line.
 _WIDEST_PADDED = 48
@@ -112,6 +115,8 @@ def _record(problem: Problem, entry: Entry, traits: Traits, placement: Placement
         "Weighted": "weighted" if traits.weighted else "unweighted",
         "Dtype": table.dtype,
         "Optimizer": entry.optimizer or UNKNOWN,
+        "Frozen": "yes" if traits.hazards.replicas == ZERO_RATE else "no",
+        "Own Init": "yes" if entry.own_init else "no",
         "Sum Num Poolings": f"{poolings:g}" if poolings else "n/a",
         "Batch Sizes": ",".join(map(str, rule.batch_sizes or ())) or "n/a",
         "Cache Load Factor": str((placement.load_factor or traits.load_factor) if cached else None),

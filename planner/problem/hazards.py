@@ -11,6 +11,7 @@ from constraints.use import pairs_among
 from constraints.vocabulary import PAIRS
 from planner.problem.problem import Entry, Problem
 
+ZERO_RATE = "the dense optimizer trains a replica that a learning rate of 0 should freeze"
 # torchrec's planner makes no narrower column shards unless min_partition asks for them.
 _STOCK_NARROWEST = 128
 _TWINS = "ranks that share a seed start the column shards of a table as copies of each other"
@@ -39,7 +40,7 @@ def hazards_of(
         return Hazards()
     table, cluster, replicas = entry.table, problem.cluster, None
     if kernel_params.get("learning_rate") == 0:
-        replicas = "the dense optimizer trains a replica that a learning rate of 0 should freeze"
+        replicas = ZERO_RATE
     elif table.dtype == "fp16":
         replicas = "an fp16 replica rounds its updates to nearest, and so loses the small ones"
     size = table.num_embeddings * table.embedding_dim * bytes_per_weight

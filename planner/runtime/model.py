@@ -166,7 +166,8 @@ def apply_sharders(inventory: Inventory, sharders: Sequence[Any] | None, device:
         sharder = records.get(kind_of(entry), Sharder())
         if entry.wrapper:
             inventory.module_sharders[entry.table.module] = sharder
-        optimizer = {**sharder.fused_params, **entry.backward_params}.get("optimizer")
+        params = {**sharder.fused_params, **entry.backward_params}
+        optimizer = params.get("optimizer", entry.optimizer)
         inventory.entries[index] = entry.model_copy(update={"optimizer": optimizer})
 
 

@@ -3,10 +3,13 @@
 import logging
 
 import pytest
+import torch
+from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec.distributed.planner import Topology
 from torchrec.distributed.planner.planners import to_sharding_plan
 
 from planner import CpSatPlanner, InputError, Plan, Table, load_profile, plan
+from planner.problem.traits import traits_of
 from support.command import shardplan
 from support.jobs import GIB, QUICK, choices, sized
 from support.models import Model
@@ -74,6 +77,28 @@ def test_audit_reads_the_same_plan_back_with_only_the_hardware_given(logged, tab
     assert [e.table.model_dump(include=fields) for e in job.entries] == [
         e.table.model_dump(include=fields) for e in same.entries
     ]
+
+
+def test_the_log_holds_each_tables_optimizer_and_what_the_swap_must_avoid_for_it(tmp_path, caplog):
+    tables = [Table("own", 10**6, 64), Table("frozen", 50, 16), Table("small", 50, 16)]
+    model, path = Model(tables), tmp_path / "log"
+    model.ebc.embedding_bag_configs()[0].init_fn = torch.nn.init.xavier_uniform_
+    for name, bag in model.ebc.embedding_bags.items():
+        kind, rate = (torch.optim.SGD, 0) if name == "frozen" else (torch.optim.Adam, 0.1)
+        _apply_optimizer_in_backward(kind, [bag.weight], {"lr": rate})
+    planner = CpSatPlanner(TOPOLOGY, 8192, options=QUICK)
+    with caplog.at_level(logging.INFO):
+        planner.plan(model)
+    path.write_text(caplog.text)
+    assert shardplan(f"audit {path} --hardware a100-80gb --effort 0.05 -o {path}.json").code == 0
+    audited = Plan.from_json(f"{path}.json")
+    hazards = [table.hazards for table in traits_of(audited._result.problem)]
+    assert [bool(one.row_shards) for one in hazards] == [True, False, False]
+    assert [bool(one.replicas) for one in hazards] == [False, True, False]
+    for read in (audited, plan(path, "h100", options=QUICK)):
+        assert [e.optimizer for e in read._result.problem.entries] == ["adam", "sgd", "adam"]
+    other = plan(path, "h100", optimizer="adagrad", options=QUICK)
+    assert {e.optimizer for e in other._result.problem.entries} == {"adagrad"}
 
 
 def test_a_job_resumes_from_the_swaps_log_and_learns_of_another_optimizer(logged):
