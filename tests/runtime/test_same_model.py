@@ -39,6 +39,8 @@ RECIPES = (
     "fused clipping",
     "weight decay",
 )
+# Of jobs with column shards.
+STARTS = ("one seed", "own seeds", "given start", "drawn start")
 STEPS = 3
 
 
@@ -145,7 +147,7 @@ class Job:
 
 
 def train_pairs_of_plans(seeds, local):
-    """Counts the pairs in which each type, and each recipe, was put to the test."""
+    """Counts the pairs in which each type, recipe and kind of start was put to the test."""
     seen = Counter()
     for seed in seeds:
         job = Job(seed)
@@ -170,23 +172,30 @@ def train_pairs_of_plans(seeds, local):
         changes = [{*pair} for *pair, own in zip(*kinds, moved, strict=True) if own]
         changed = {kind for pair in changes if len(pair) == 2 for kind in pair}
         seen.update([*changed, *(job.recipe if "data_parallel" in changed else ())])
-        seen["split columns"] += any(
-            column_blocks(one, plan._result.problem.cluster) > 1
+        seen["uneven batch"] += uneven and "short last batch" in job.recipe and bool(changed)
+        split = [
+            init_fn
             for plan in plans
-            for one in plan._result.placements
-        )
+            for init_fn, one in zip(job.init_fns, plan._result.placements, strict=True)
+            if column_blocks(one, plan._result.problem.cluster) > 1
+        ]
+        if split:
+            seen.update(["split columns", "one seed" if len({*job.seeds}) == 1 else "own seeds"])
+            seen.update(
+                {"given start" if f in initialisers.EXACT else "drawn start" for f in split}
+            )
     return seen
 
 
-@pytest.mark.parametrize(("world", "count", "least"), [(2, 24, 2), (4, 8, 0)])
-def test_random_models_end_with_equal_weights_under_any_two_plans(world, count, least):
+@pytest.mark.parametrize(("world", "first", "count", "least"), [(2, 2000, 24, 2), (4, 4010, 8, 1)])
+def test_random_models_end_with_equal_weights_under_any_two_plans(world, first, count, least):
     count = int(os.environ.get("SHARDPLAN_RANDOM_JOBS", count))
-    seeds = range(1000 * world, 1000 * world + count)
+    seeds = range(first, first + count)
     seen = run_on_ranks(train_pairs_of_plans, seeds, 2, world=world, local=2)[0]
     assert seen["data_parallel"] >= count / 3
     assert seen["split columns"] >= count / 4
-    assert seen["table_row_wise"] > 0
-    assert min(seen[name] for name in (*RECIPES, *SHARDING_TYPES)) >= least
+    wanted = (*RECIPES, *SHARDING_TYPES, *STARTS, "uneven batch")
+    assert [name for name in wanted if seen[name] < least] == []
 
 
 def test_row_shards_of_a_mean_under_fused_clipping_are_opt_in():
