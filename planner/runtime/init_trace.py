@@ -49,7 +49,7 @@ def traced_fills(init_fn: InitFn, rows: int, columns: int, dtype: torch.dtype) -
         # If it is the function that is at fault, it fails again on the real table.
         return None
     # A function that sets a seed wants the very numbers that follow from it.
-    return tracer.fills if torch.initial_seed() == _UNUSUAL_SEED else None
+    return tracer.fills if tracer.complete and torch.initial_seed() == _UNUSUAL_SEED else None
 
 
 def _is_truncated_normal(init_fn: InitFn) -> bool:
@@ -78,6 +78,15 @@ class _StandIn(torch.Tensor):
     def __init__(self, *_: Any) -> None:
         pass
 
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        """torch's own assignment is no operation that the tracer would see."""
+        self.copy_(values)
+
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         raise _NeedsValuesError
@@ -87,9 +96,17 @@ class _Tracer(TorchDispatchMode):
     def __init__(self, everything: range, first: Fill) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._everything, self.fills = everything, [first]
+        # False once an operation was refused, even if the function has caught that.
+        self.complete = True
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        complete, self.complete = self.complete, False
+        result = self._traced(func, args, kwargs or {})
+        self.complete = complete
+        return result
+
+    def _traced(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = func.overloadpacket.__name__
         if name in _WRAPPING:
             return func(*args, **kwargs)
         if not args or not isinstance(args[0], _StandIn):

@@ -1,6 +1,7 @@
 """After `shard()`, a table from the meta device starts as its `init_fn` makes the whole table."""
 
 import warnings
+from contextlib import suppress
 from unittest import mock
 
 import pytest
@@ -55,6 +56,23 @@ def assert_starts_like_unsharded(result, init_fn):
     assert len({table.sum().item() for table in tables.values()}) == (1 if init_fn in EXACT else 4)
 
 
+VECTORS = initialisers.trained_vectors(SHAPE)
+ARRAY = VECTORS.numpy()
+
+
+def assigning_loaded_vectors(weight):
+    weight.data = VECTORS
+
+
+def assigning_an_array(weight):
+    weight.data = torch.from_numpy(ARRAY)
+
+
+def catching_everything(weight):
+    with suppress(BaseException):
+        weight.data.copy_(VECTORS)
+
+
 def failing(weight):
     raise FileNotFoundError("vectors.npy")
 
@@ -66,6 +84,9 @@ def start_in_every_way(result):
     mock.patch("planner.runtime.table_start._BLOCK_ELEMENTS", 40 * SHAPE[1]).start()
     for init_fn in (*EXACT, *RANDOM):
         assert_starts_like_unsharded(result, init_fn)
+    for init_fn in (assigning_loaded_vectors, assigning_an_array, catching_everything):
+        tables, _ = started(result, init_fn)
+        assert all(torch.equal(table, VECTORS) for table in tables.values()), init_fn
     with pytest.raises(InputError, match=r"init_fn of 'ebc.column_wise' failed.*vectors.npy"):
         started(result, failing)
 
