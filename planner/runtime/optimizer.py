@@ -48,7 +48,7 @@ class ModelOptimizer(CombinedOptimizer):
         return {**saved, "state": {key: one for key, one in saved["state"].items() if one}}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        stateless = {key: {} for key, one in super().state_dict()["state"].items() if not one}
+        stateless = {key: one for key, one in super().state_dict()["state"].items() if not one}
         state = {key: one for key, one in state_dict["state"].items() if one}
         super().load_state_dict({**state_dict, "state": stateless | state})
 
