@@ -40,7 +40,7 @@ _GAP = re.compile(r"\s{3,}|\t")
 _NUMBER = r"(\d{1,15}(?:\.\d+)?)"
 _NO_REPORT = (
     "no 'Planner Statistics' with a table of parameters. torchrec logs them at the level INFO, on "
-    "the rank that plans, unless debug=False: call logging.basicConfig(level=logging.INFO) first."
+    "the rank that plans, unless debug=False: call logging.getLogger().setLevel('INFO') first."
 )
 
 _Line = tuple[int, str]

@@ -85,7 +85,7 @@ def test_of_several_plans_the_last_is_read(saved):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("epoch 1\n", "logging.basicConfig"),
+        ("epoch 1\n", r"setLevel\('INFO'\)"),
         ("\n".join(x for x in LINES if "ebc.shop" not in x), "counts 8 tables, and lists 7"),
         ("\n".join(" ".join(line.split()) for line in LINES), "with its spacing"),
         (TEXT.replace("40000000", "4000x000"), "column 'Hash Size': '4000x000' is not a number"),
