@@ -43,8 +43,7 @@ from planner.runtime.shard import shard_model
 from planner.runtime.sharders import read_sharder, sharders_for
 from planner.runtime.timing.group import TimedGroup
 
-# By the narrowest format that a table's numbers pass through. docs/rehearsal.md has the measured
-# differences of sound plans.
+# By the narrowest format that a table's numbers pass through.
 _TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 5e-2, "one byte": 0.4}
 # A sharder's record does not tell the two 16-bit formats apart.
 _WIRE_FORMATS = {1: "one byte", 2: "bf16"}
