@@ -87,6 +87,12 @@ class _StandIn(torch.Tensor):
         """torch's own assignment is no operation that the tracer would see."""
         self.copy_(values)
 
+    def _touch_memory(self, *_: Any, **__: Any) -> Any:
+        """Stands for methods that bypass the tracer, and would crash. The tracer refuses this."""
+        return self.clone()
+
+    apply_ = map_ = map2_ = data_ptr = untyped_storage = _touch_memory
+
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         raise _NeedsValuesError

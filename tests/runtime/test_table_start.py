@@ -116,3 +116,12 @@ def test_an_elementwise_init_fn_needs_no_whole_table(init_fn):
     with torch.random.fork_rng([]):
         fills = traced_fills(init_fn, 10**12, 128, torch.float32)
     assert fills[0].rows == range(10**12)
+
+
+@pytest.mark.parametrize(
+    "init_fn",
+    [lambda weight: weight.data.apply_(abs), lambda weight: weight.untyped_storage().fill_(0)],
+)
+def test_an_init_fn_that_writes_straight_to_memory_gets_the_whole_table(init_fn):
+    with torch.random.fork_rng([]):
+        assert traced_fills(init_fn, *SHAPE, torch.float32) is None
