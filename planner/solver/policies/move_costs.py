@@ -51,10 +51,10 @@ class MoveCosts:
     def most(self, table: int, candidate: Candidate) -> int:
         """The cost if it finds none of its weights in place."""
         previous = self.previous
-        change = 0
-        if table in previous.pasts and not previous.is_as_before(table, candidate):
+        change, is_new = 0, table not in previous.pasts
+        if is_new or not previous.is_as_before(table, candidate):
             # A cache of another size is the least of changes.
-            reshaped = not previous.has_old_shape(table, candidate)
+            reshaped = is_new or not previous.has_old_shape(table, candidate)
             change = 1 + SHARDING_TYPES.index(candidate.sharding_type) * reshaped
         return _PER_BYTE * previous.needed_bytes(table, candidate) + change
 
