@@ -1,13 +1,16 @@
 """Seeded jobs of every family that is hard for the solver, and the distribution of their gaps."""
 
 import argparse
+import logging
 import math
+import sys
 import time
 import warnings
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from logging.handlers import BufferingHandler
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -75,17 +78,27 @@ def family_job(seed: int) -> dict[str, Any]:
     }
 
 
-def outcome(seed: int) -> tuple[float, float]:
-    """The gap and the seconds. The gap is NaN for a proof that there is no plan."""
+class Outcome(NamedTuple):
+    # NaN for a proof that there is no plan.
+    gap: float
+    seconds: float
+    # The share of the tables whose type or kernel is not the one that CP-SAT chose.
+    repaired: float
+
+
+def outcome(seed: int) -> Outcome:
     warnings.simplefilter("ignore")
+    logger, log = logging.getLogger("planner.solver"), BufferingHandler(sys.maxsize)
+    logger.setLevel(logging.DEBUG)
+    logger.handlers = [log]
     start = time.perf_counter()
     try:
         gap = plan(**family_job(seed), options=SolveOptions(time_limit=_SECONDS)).gap
-    except InfeasibleError:
-        gap = math.nan
-    except TimeLimitError:
-        gap = 1.0
-    return gap, time.perf_counter() - start
+    except (InfeasibleError, TimeLimitError) as error:
+        gap = math.nan if isinstance(error, InfeasibleError) else 1.0
+        return Outcome(gap, time.perf_counter() - start, math.nan)
+    repaired, tables = next(line.args for line in log.buffer if "changed the type" in line.msg)
+    return Outcome(gap, time.perf_counter() - start, repaired / tables)
 
 
 def main() -> None:
@@ -95,22 +108,23 @@ def main() -> None:
     parser.add_argument("--processes", type=int, default=2)
     arguments = parser.parse_args()
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.jobs)
-    found: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    found: dict[str, list[Outcome]] = defaultdict(list)
     with ProcessPoolExecutor(arguments.processes) as pool:
         for seed, one in zip(seeds, pool.map(outcome, seeds), strict=True):
             found[FAMILIES[seed % len(FAMILIES)]].append(one)
     found["all"] = [one for family in found.values() for one in family]
-    print(
-        "| Family | Jobs | Infeasible | Median gap | 90th | Largest | Over 5% | Median s | Most s |"
-    )
+    print("| Family | Jobs | Median gap | 90th | Largest | Median s | Most s | Repaired | Wholly |")
     print("|---|" + "--:|" * 8)
     for family, outcomes in found.items():
-        gaps, seconds = np.array(outcomes).T
+        gaps, seconds, repaired = np.array(outcomes).T
         shares = " | ".join(f"{gap:.1%}" for gap in np.nanpercentile(gaps, [50, 90, 100]))
         print(
-            f"| {family} | {len(gaps)} | {np.isnan(gaps).sum()} | {shares} | {(gaps > 0.05).sum()} "
-            f"| {np.median(seconds):.1f} | {seconds.max():.1f} |"
+            f"| {family} | {len(gaps)} | {shares} | {np.median(seconds):.1f} | {seconds.max():.1f} "
+            f"| {(repaired > 0).sum()} | {(repaired == 1).sum()} |"
         )
+    partly = repaired[(repaired > 0) & (repaired < 1)]
+    print(f"\nInfeasible: {np.isnan(gaps).sum()}. Within 10%: {(gaps <= 0.1).sum()}.")
+    print(f"A partial repair changed {np.median(partly):.0%} of the tables, as the median.")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,8 @@ from planner.solver.cp_sat_options import checked_as_text
 from planner.solver.parameters import Parameters
 
 _SIGNAL_POLL_SECONDS = 0.1
-_MOST_SET_ASIDE = _SHARE_FOR_BOUNDS = 0.3
+# Shares of the time limit.
+_LEAST_SET_ASIDE, _MOST_SET_ASIDE, _SHARE_FOR_BOUNDS = 0.08, 0.3, 0.3
 # Work in CP-SAT's deterministic seconds, at rates that make a unit take about equally long.
 _WORK_OF_CALL, _WORK_OF_CELL = 2e-6, 3e-9
 # CP-SAT's own count leaves out loading a model, and is low for variables with wide domains.
@@ -46,7 +47,7 @@ class Engine:
         self._most_work = math.inf
         now = time.monotonic()
         self._deadline = now + options.time_limit if deadline is None else deadline
-        self._seconds = self._deadline - now
+        self._seconds, self._end_of_call = self._deadline - now, self._deadline
         self._user_parameters = checked_as_text(options.solver)
         self._progress, self._figures = progress, (math.inf, 0.0)
 
@@ -67,6 +68,10 @@ class Engine:
         brief.work, brief._progress = 0.0, lambda *_: self._progress(*self._figures)
         return brief
 
+    def for_time_set_aside(self) -> "Engine":
+        """A new engine that has what is left of the time limit once this one has run out."""
+        return Engine(self.options, lambda *_: None, self.parameters, self._end_of_call)
+
     def charge(self, calls: float, cells: float = 0) -> None:
         """Counts the work of so many calls to numpy, over so many array items in all."""
         self.work += calls * _WORK_OF_CALL + cells * _WORK_OF_CELL
@@ -82,8 +87,9 @@ class Engine:
         )
 
     def set_aside(self, seconds: float) -> None:
-        """For what must follow the search."""
-        self._deadline -= min(seconds, self._seconds * _MOST_SET_ASIDE)
+        """For what follows the search: verifying its plan or, if it has none, finding a remedy."""
+        least, most = self._seconds * _LEAST_SET_ASIDE, self._seconds * _MOST_SET_ASIDE
+        self._deadline -= min(max(seconds, least), most)
 
     def must_hurry(self) -> bool:
         """Whether only the share of the time is left that the last bounds need."""

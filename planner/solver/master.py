@@ -90,7 +90,7 @@ class Master:
         self.cutoff_ms = cutoff_ms
         self._dimensions = [*space.phases, None]
         self._measure()
-        self._make_variables(int(cutoff_ms / self.ms))
+        self._make_variables(int(cutoff_ms / self.ms) + 1)
         for constraint in (
             self._one_candidate_for_each_table,
             self._features_are_paid_for,
@@ -160,7 +160,8 @@ class Master:
         contention = sum(self._total(time[:, k] * space.contention, k) for k in self._classes)
         self.step = cp.new_int_var(0, most_step, "step")
         fixed = _dot(space.features.ms / self.ms, self.uses) + int(space.base_ms / self.ms)
-        cp.add(self.step == sum(self.phase_time) + fixed + contention)
+        # A phase's whole units can exceed its true time by one.
+        cp.add(self.step == sum(self.phase_time) - len(space.phases) + fixed + contention)
 
     def _one_candidate_for_each_table(self) -> None:
         for choices in self._choices:

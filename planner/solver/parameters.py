@@ -16,6 +16,8 @@ class Round(NamedTuple):
     new_types: bool = False
     # Whether it also gives each piece its host, where the job has few.
     by_host: bool = False
+    # Whether it avoids the wider half of cached shards, since a cache pads all to its widest.
+    narrow_caches: bool = False
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Parameters:
     # Its rounds, which repeat until the work is spent.
     rounds: tuple[Round, ...] = (
         Round(0.03),
-        Round(0.1),
+        Round(0.1, narrow_caches=True),
         Round(0.0, by_host=True),
         Round(0.03, new_types=True),
         Round(0.25),

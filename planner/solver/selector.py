@@ -55,7 +55,7 @@ class Selector:
     def select(self, whole: Space, one: Round, lap: int) -> Selection | None:
         """The best choice of candidates if large pieces pack as badly as the round assumes."""
         parameters, found, inflation = self._parameters, self._found, one.inflation
-        usable = _self_reliant(whole)
+        usable = _usable(whole, one)
         # Under a policy the cutoff is a promise, and with new types it spares hopeless searches.
         strict = self._goal.is_policy or one.new_types
         cutoff_ms = found.cutoff_ms * (1 + inflation * (not strict))
@@ -152,7 +152,11 @@ class Selector:
         return solver, status
 
 
-def _self_reliant(space: Space) -> Ints:
-    """The candidates that have no empty shard for another table to cover, as far as possible."""
-    empty = np.array([one.leaves_empty for one in space.candidates], dtype=np.float64)
-    return np.flatnonzero(empty <= space.least_by_menu(empty)[space.menu])
+def _usable(space: Space, one: Round) -> Ints:
+    """The candidates of a round. A table that has no other keeps those that it should avoid."""
+    widths = np.array([c.width * c.cached for c in space.candidates])
+    # An empty shard needs another table to cover it.
+    avoided = 2.0 * np.array([c.leaves_empty for c in space.candidates])
+    if one.narrow_caches and widths.any():
+        avoided += widths > np.median(widths[widths > 0])
+    return np.flatnonzero(avoided <= space.least_by_menu(avoided)[space.menu])

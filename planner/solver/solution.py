@@ -20,7 +20,7 @@ class Solution(NamedTuple):
     ms_with_margins: float
     # What is free on the fullest device, or on the fullest host of CPU ranks.
     spare_bytes: float
-    # How many tables have another type or kernel than the master model chose for them.
+    # How many tables have another type or kernel than CP-SAT chose: all, if it chose none.
     repaired: int = 0
 
     def ranks(self, table: int) -> tuple[int, ...]:

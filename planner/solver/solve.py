@@ -18,6 +18,7 @@ from planner.solver.opt_in import (
 from planner.solver.policies import by_policy
 from planner.solver.policies.previous_plan import PreviousPlan
 from planner.solver.replica_cost import step_without_replicas
+from planner.solver.search import LOG
 from planner.solver.simplify import with_ties_broken
 from planner.solver.solution import Solution
 from planner.solver.variant import Variant
@@ -39,6 +40,11 @@ def chosen_plan(
 ) -> Chosen:
     asked = with_previous_opened(whole, previous)
     variant, fresh = fastest_with_least_opened(asked, engine)
+    LOG.debug(
+        "the local search changed the type or kernel of %d of %d tables",
+        fresh.best.repaired,
+        len(whole.traits),
+    )
     solution, warnings = fresh.fastest, list[str]()
     if policy.name != "fastest":
         # Pricing the candidates that a policy adds can run out of time.

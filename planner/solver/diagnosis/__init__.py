@@ -16,8 +16,6 @@ from planner.solver.diagnosis.rule_fixes import rule_fixes
 from planner.solver.diagnosis.trials import Trials
 from planner.solver.engine import Engine
 
-_SHARE_FOR_A_REMEDY = 0.08
-
 
 def diagnose(
     problem: Problem, limits: Sequence[Conflict], origins: Origins, engine: Engine
@@ -39,14 +37,10 @@ def diagnose(
 def with_remedy(
     error: TimeLimitError, problem: Problem, origins: Origins, engine: Engine
 ) -> TimeLimitError:
-    """Names a change with which a plan was found, if a little more time finds one."""
-    seconds = engine.options.time_limit * _SHARE_FOR_A_REMEDY
-    options = engine.options.model_copy(update={"time_limit": seconds})
-    brief = Engine(options, lambda *_: None, engine.parameters)
-    trials, restrictions = (
-        Trials(brief, MenuCache(brief.stop_if_late)),
-        Restrictions(problem, origins),
-    )
+    """Names a change with which a plan was found, if the time that was set aside finds one."""
+    brief = engine.for_time_set_aside()
+    trials = Trials(brief, MenuCache(brief.stop_if_late))
+    restrictions = Restrictions(problem, origins)
     with suppress(TimeLimitError):
         fixes = rule_fixes(restrictions, restrictions.all, trials)
         for fix in chain(fixes, hardware_fixes(problem, origins, trials)):
