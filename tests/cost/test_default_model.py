@@ -92,7 +92,9 @@ def test_a_job_that_fits_is_not_offloaded_on_a_guess():
 
     def kernels(**stated):
         tables = [Table(t.name, t.num_embeddings, t.embedding_dim, **stated) for t in job.tables]
-        return set(our_plan(replace(job, tables=tables), QUICK).tables.compute_kernel)
+        # By the critical path, offloading gains this job less than its margin.
+        found = our_plan(replace(job, tables=tables), QUICK, objective="slowest_rank")
+        return set(found.tables.compute_kernel)
 
     assert "fused_uvm_caching" in kernels(pooling_factors=16)
     assert kernels() == {"fused"}

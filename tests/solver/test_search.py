@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks.jobs import generated_job, our_plan
 from planner import InfeasibleError, InputError, SolveOptions, Table, TimeLimitError
+from planner.api import solve
 from planner.solver import engine
 from support.jobs import GIB, choices, gpu, quick_plan, sized
 
@@ -40,11 +41,12 @@ def test_the_time_limit_gives_the_best_plan_so_far_or_says_that_there_was_none(m
 
         monotonic = itertools.count().__next__
 
-    monkeypatch.setattr(engine, "time", Clock)
+    for module in (solve, engine):
+        monkeypatch.setattr(module, "time", Clock)
     job = generated_job(19)
     with pytest.raises(TimeLimitError, match="may still exist"):
         our_plan(job, SolveOptions(time_limit=5))
-    plans = [our_plan(job, SolveOptions(time_limit=limit)) for limit in (200, 800, 3000)]
+    plans = [our_plan(job, SolveOptions(time_limit=limit)) for limit in (60, 150, 400)]
     costs = [result.step_ms for result in plans]
     assert costs == sorted(costs, reverse=True)
     assert costs[-1] < costs[0]
