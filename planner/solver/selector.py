@@ -31,6 +31,8 @@ _SETTINGS = {
     "binary_search_num_conflicts": 20,
     "relative_gap_limit": 0.002,
 }
+# A model that is hard under those is often easy with these changes. Each failure switches.
+_OTHER_SETTINGS = {"add_lp_constraints_lazily": True, "binary_search_num_conflicts": -1}
 # Keeps the master's integers in range while there is no plan: so many times the bound.
 _WIDEST_RANGE = 1000
 
@@ -45,7 +47,8 @@ class Selector:
         cuts: Sequence[Cut],
     ) -> None:
         self._found, self._goal, self._engine = found, goal, engine
-        self._parameters, self._usual_work, self._solves = parameters, parameters.master_work, 0
+        self._parameters, self._usual_work = parameters, parameters.master_work
+        self._solves = self._failures = 0
         self._random = np.random.default_rng(engine.options.seed)
         # What earlier solutions have taught the model, and the sets of features that they used.
         self.cuts, self._tried = list(cuts), dict[bytes, Bools]()
@@ -130,8 +133,8 @@ class Selector:
         return small and len(space.ranks.class_size) < hosts <= parameters.named_hosts
 
     def _ease(self, lap: int) -> None:
-        """Gives the solves after a failed one more work, and fewer constraints."""
-        now = self._parameters
+        """Gives the solves after a failed one more work, fewer constraints and other settings."""
+        now, self._failures = self._parameters, self._failures + 1
         work = min(1.5 * now.master_work, 4 * self._usual_work * (1 + lap))
         self._parameters = replace(now, master_work=work, stack_sizes=now.stack_sizes // 2)
 
@@ -146,7 +149,8 @@ class Selector:
     ) -> tuple[cp_model.CpSolver, cp_model.CpSolverStatus]:
         self._solves += 1
         seed = (self._engine.options.seed + self._solves) % 2**31
-        solver, status = self._engine.run(master.cp, max(work, 0.01), random_seed=seed, **_SETTINGS)
+        settings = _SETTINGS | _OTHER_SETTINGS if self._failures % 2 else _SETTINGS
+        solver, status = self._engine.run(master.cp, max(work, 0.01), random_seed=seed, **settings)
         if status in SOLVED:
             self.cuts += master.broken_cuts(solver)
         return solver, status
