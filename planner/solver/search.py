@@ -87,6 +87,12 @@ class Search:
             self.selector.prove(self.space, self._prices)
             LOG.debug("bound %.4g ms, work %.2f", self.found.bound_ms, self._engine.work)
 
+    def hopes_to_beat(self, step_ms: float) -> bool:
+        """Whether neither the bound nor the master's first choice speaks against a shorter step."""
+        if self.found.bound_ms < step_ms:
+            self.selector.select(self.space, self._parameters.rounds[0], lap=0)
+        return max(self.found.bound_ms, self.selector.hope_ms) < step_ms
+
     def start_from(self, plan: Solution) -> None:
         self.start_with(self.space.picks_of(plan.candidates), plan.starts, plan.step_ms)
 
