@@ -67,7 +67,7 @@ class Search:
                 break
             selection = self.selector.select(self.space, rounds[number], lap)
             if selection:
-                self._begin(selection, key=lap)
+                self._begin(selection, key=(lap, selection.classes.tobytes()))
             self._go_on()
             if found.needs_any_plan and number == 0:
                 self.prove()
