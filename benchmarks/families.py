@@ -97,7 +97,8 @@ def outcome(seed: int) -> Outcome:
     except (InfeasibleError, TimeLimitError) as error:
         gap = math.nan if isinstance(error, InfeasibleError) else 1.0
         return Outcome(gap, time.perf_counter() - start, math.nan)
-    repaired, tables = next(line.args for line in log.buffer if "changed the type" in line.msg)
+    [line] = (one.getMessage() for one in log.buffer if "changed the type" in one.msg)
+    repaired, tables = (int(word) for word in line.split() if word.isdigit())
     return Outcome(gap, time.perf_counter() - start, repaired / tables)
 
 

@@ -92,7 +92,8 @@ class Layout:
         if span == self._speeds == 1:
             return self._sizes.take(self._first[candidates], axis=1)
         block = self._first[candidates] + self._blocks[self._pattern[candidates], ranks]
-        return self._sizes.take(block * self._speeds + self.space.ranks.speed[ranks], axis=1)
+        columns: Ints = block * self._speeds + self.space.ranks.speed[ranks]
+        return self._sizes.take(columns, axis=1)
 
     def padded_sizes(self, candidates: Ints, ranks: Ints, span: int) -> Floats:
         """As `sizes`, with about the cache padding that the shard would get or cause there."""

@@ -117,7 +117,9 @@ def test_naming_the_hosts_proves_that_pieces_do_not_fit_where_all_memory_togethe
 @pytest.mark.parametrize(("ids", "repairs"), [((5, 3, 2), False), ((6, 2, 2), True)])
 def test_the_local_search_changes_a_type_only_where_it_falls_short_of_the_hope(ids, repairs):
     use = "table_wise|row_wise:fused"
-    problem = problem_for(busy_tables(*np.multiply(ids, 1e4)), gpu(), use=use, cost_model="torchrec")
+    problem = problem_for(
+        busy_tables(*np.multiply(ids, 1e4)), gpu(), use=use, cost_model="torchrec"
+    )
     search, engine = search_of(problem), Engine(EXACT, lambda *_: None, UNAIDED)
     space, prices = search.space, prices_of(search.space, engine)
     whole = np.flatnonzero([one.sharding_type == "table_wise" for one in space.candidates])
