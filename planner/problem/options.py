@@ -55,7 +55,7 @@ class SolveOptions(Declared):
     seed: Seeds the search.
     workers: CP-SAT threads. More than one gives up repeatability.
     solver: CP-SAT parameters by name.
-    search: "cp-sat" gives the whole model to CP-SAT alone, without our seeds and bounds.
+    search: "cp-sat" gives the model with named ranks to CP-SAT alone, without the local search.
     """
 
     time_limit: float = Field(default=300.0, gt=0)
