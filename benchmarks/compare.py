@@ -1,11 +1,12 @@
 """Runs shardplan and torchrec's planner side by side, and writes a table and a chart."""
 
 import argparse
+import warnings
 from functools import partial
 from pathlib import Path
 
 from benchmarks.contestants import OURS, outcome_of
-from benchmarks.jobs import published_jobs
+from benchmarks.jobs import our_plan, published_jobs
 from benchmarks.report import Row, chart, summary, table
 from constraints.vocabulary import OBJECTIVES
 
@@ -21,6 +22,7 @@ def main() -> None:
     if unknown := set(arguments.names) - set(jobs):
         parser.error(f"no such job: {', '.join(sorted(unknown))}")
 
+    warnings.simplefilter("ignore")
     rows = []
     for name in arguments.names or jobs:
         job, objective = jobs[name], arguments.objective
@@ -28,7 +30,8 @@ def main() -> None:
         outcomes = {True: (run(OURS), run("default"))}
         if not outcomes[True][1].at_limit:
             outcomes[False] = (run(OURS, told=False), run("default", told=False))
-        rows.append(Row(job, outcomes, objective))
+        by_plan = our_plan(job, objective=objective)._result.placements
+        rows.append(Row(job, outcomes, objective, by_plan))
         lines = table(rows).splitlines()
         print("\n".join(lines if len(rows) == 1 else lines[-1:]), flush=True)
 

@@ -11,7 +11,7 @@ from benchmarks.contestants import Outcome
 from benchmarks.jobs import Job, job_problem
 from constraints.vocabulary import Objective
 from planner import Plan, SolveOptions
-from planner.problem.result import Result
+from planner.problem.result import Placement, Result
 
 _BLUE, _ORANGE = "#0072B2", "#D55E00"
 _MODELS = {"auto": "our default model", "torchrec": "torchrec's formulas"}
@@ -24,19 +24,25 @@ class Row:
     outcomes: dict[bool, tuple[Outcome, Outcome]]
     # The sum by which both plans are priced, under either cost model.
     objective: Objective = "critical_path"
+    # What `plan()` makes of the job. Unlike the swap, it splits columns without being asked.
+    by_plan: tuple[Placement, ...] = ()
 
     def gain(self, told: bool, cost_model: str) -> float | None:
-        """torchrec's estimated step over ours, both at the true pooling factors."""
-        if told not in self.outcomes or not all(one.placements for one in self.outcomes[told]):
+        """torchrec's estimated step over the swap's, both at the true pooling factors."""
+        if told not in self.outcomes:
+            return None
+        return self._ratio(cost_model, *(one.placements for one in self.outcomes[told]))
+
+    def gain_by_plan(self) -> float | None:
+        return self._ratio("auto", self.by_plan, self.outcomes[True][1].placements)
+
+    def _ratio(self, cost_model: str, *both: tuple[Placement, ...]) -> float | None:
+        if not all(both):
             return None
         problem, options = job_problem(self.job, cost_model, self.objective), SolveOptions()
         ours, theirs = (
-            Plan(
-                Result(
-                    problem=problem, options=options, placements=one.placements, lower_bound_ms=0
-                )
-            )
-            for one in self.outcomes[told]
+            Plan(Result(problem=problem, options=options, placements=one, lower_bound_ms=0))
+            for one in both
         )
         return theirs.step_ms / ours.step_ms
 
@@ -44,8 +50,8 @@ class Row:
 def table(rows: Sequence[Row]) -> str:
     lines = [
         "| Job | Tables | Ranks | Ours, ms | Gap | Gain | By formulas | Untold | By formulas "
-        "| Ours, s | torchrec, s |",
-        "|---|" + "--:|" * 10,
+        "| By `plan()` | Ours, s | torchrec, s |",
+        "|---|" + "--:|" * 11,
     ]
     for row in rows:
         ours, theirs = row.outcomes[True]
@@ -56,7 +62,7 @@ def table(rows: Sequence[Row]) -> str:
             row.job.world,
             f"{ours.step_ms:.4g}" if ours.step_ms else "no plan",
             "" if ours.gap is None else f"{ours.gap:.1%}",
-            *(f"{gain:.2f}" if gain else "" for gain in gains),
+            *(f"{gain:.2f}" if gain else "" for gain in (*gains, row.gain_by_plan())),
             *(f"{one.seconds:.1f}" + "†" * one.at_limit for one in (ours, theirs)),
         ]
         lines.append("| " + " | ".join(map(str, cells)) + " |")
@@ -66,15 +72,19 @@ def table(rows: Sequence[Row]) -> str:
 def summary(rows: Sequence[Row]) -> str:
     """Only over jobs that torchrec finished: cut short, it returns far worse plans."""
     finished = [row for row in rows if not row.outcomes[True][1].at_limit]
-    lines = []
-    for told, model in product((True, False), _MODELS):
-        if gains := [gain for row in finished if (gain := row.gain(told, model))]:
-            lines.append(
-                f"- {'With' if told else 'Without'} pooling factors, under {_MODELS[model]}: "
-                f"{geometric_mean(gains):.2f} (geometric mean of {len(gains)} jobs; "
-                f"least {min(gains):.2f})."
-            )
-    return "\n".join(lines)
+    gains = {
+        f"{'With' if told else 'Without'} pooling factors, under {_MODELS[model]}": [
+            row.gain(told, model) for row in finished
+        ]
+        for told, model in product((True, False), _MODELS)
+    }
+    gains["By `plan()`"] = [row.gain_by_plan() for row in finished]
+    return "\n".join(
+        f"- {label}: {geometric_mean(known):.2f} (geometric mean of {len(known)} jobs; "
+        f"least {min(known):.2f})."
+        for label, own in gains.items()
+        if (known := [gain for gain in own if gain])
+    )
 
 
 def chart(rows: Sequence[Row]) -> Figure:
