@@ -52,6 +52,8 @@ class Selector:
         self._random = np.random.default_rng(engine.options.seed)
         # What earlier solutions have taught the model, and the sets of features that they used.
         self.cuts, self._tried = list(cuts), dict[bytes, Bools]()
+        # The share of a round's inflation that applies to memory. It falls where that is too much.
+        self._memory_share = 1.0
         # About the least step with margins that a plan could have, or 0 if that is not known.
         self.hope_ms, self._least_inflation = 0.0, math.inf
 
@@ -63,7 +65,7 @@ class Selector:
         strict = self._goal.is_policy or one.new_types
         cutoff_ms = found.cutoff_ms * (1 + inflation * (not strict))
         # Where memory is nearly full, only a little inflation leaves any choice.
-        most = inflation * self._random.uniform(0.5, 1.5) if lap else inflation
+        most = inflation * self._memory_share * (self._random.uniform(0.5, 1.5) if lap else 1)
         for of_memory in most / 2 ** np.arange(5):
             space = inflated(whole.only(usable), inflation, of_memory, found.bound_ms or 1.0)
             prices = prices_of(space, self._engine)
@@ -82,6 +84,7 @@ class Selector:
         self._goal.set_for_master(master)
         solver, status = self._solve(master, parameters.master_work)
         if status == cp_model.INFEASIBLE:
+            self._memory_share /= 1 if strict else 4
             return None
         gap = abs(1 - solver.best_objective_bound / (solver.objective_value or 1))
         if status not in SOLVED or gap > parameters.failed_gap:
