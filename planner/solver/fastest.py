@@ -139,8 +139,8 @@ def _with_offloading(resident: Variant, search: Search, engine: Engine) -> Faste
     wider = Search(variant.space, engine, start=best, cuts=search.selector.cuts)
     wider.found.fastest = search.found.fastest
     wider.prove()
-    worth_ms = best.step_ms / (1 + max(offload_margin(variant.problem.cluster), engine.options.gap))
-    if wider.can_settle or wider.hopes_to_beat(worth_ms):
+    margin = max(offload_margin(variant.problem.cluster), engine.options.gap)
+    if wider.can_settle or wider.may_gain_by_offloading(best, margin):
         wider.run()
     return _bounded(variant, wider, 0.0)
 

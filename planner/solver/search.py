@@ -87,11 +87,13 @@ class Search:
             self.selector.prove(self.space, self._prices)
             LOG.debug("bound %.4g ms, work %.2f", self.found.bound_ms, self._engine.work)
 
-    def hopes_to_beat(self, step_ms: float) -> bool:
-        """Whether neither the bound nor the master's first choice speaks against a shorter step."""
-        if self.found.bound_ms < step_ms:
-            self.selector.select(self.space, self._parameters.rounds[0], lap=0)
-        return max(self.found.bound_ms, self.selector.hope_ms) < step_ms
+    def may_gain_by_offloading(self, best: Solution, margin: float) -> bool:
+        """Whether the bound leaves room, and the master offloads or hopes for that much anyway."""
+        if self.found.bound_ms * (1 + margin) >= best.step_ms:
+            return False
+        selection = self.selector.select(self.space, self._parameters.rounds[0], lap=0)
+        offloads = selection and self.space.uses("offload")[selection.picks].any()
+        return bool(offloads) or self.selector.hope_ms * (1 + margin) < best.ms_with_margins
 
     def start_from(self, plan: Solution) -> None:
         self.start_with(self.space.picks_of(plan.candidates), plan.starts, plan.step_ms)
