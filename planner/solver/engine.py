@@ -117,7 +117,7 @@ class Engine:
         parameters.random_seed = self.options.seed
         for name, value in tuning.items():
             setattr(parameters, name, value)
-        parameters.max_number_of_conflicts = int(work / _WORK_OF_CONFLICT)
+        parameters.max_number_of_conflicts = int(min(work / _WORK_OF_CONFLICT, 2**62))
         parameters.merge_text_format(self._user_parameters)
         parameters.max_deterministic_time = work
         parameters.max_time_in_seconds = max(0.0, self._deadline - time.monotonic())

@@ -32,8 +32,9 @@ class Fastest(NamedTuple):
     # The best plan with its margins, and a variant that has its candidates.
     best: Solution
     variant: Variant
-    # The plan with the shortest step, which the margins may have passed over.
+    # The same for the shortest step, which the margins may have passed over. Policies start here.
     fastest: Solution
+    fastest_variant: Variant
     bound_ms: float
 
 
@@ -42,21 +43,30 @@ def fastest_plan(
 ) -> Fastest:
     """Unless `until_proven`, it soon gives up on a job for which it finds no plan."""
     found, bound_ms, conflicts = list[Fastest](), math.inf, {}
-    for kind, variant in whole.by_type().items():
+    # Where types may not mix, each gets a brief search first, so that a hard one starves no other.
+    types = whole.by_type()
+    queue = [(kind, until_proven and len(types) == 1) for kind in types]
+    for kind, at_length in queue:
         try:
-            found.append(_by_stages(variant, engine, until_proven, cutoff_ms))
+            found.append(_by_stages(types[kind], engine, at_length, cutoff_ms))
             bound_ms = min(bound_ms, found[-1].bound_ms)
         except NoPlanError as proof:
             conflicts[kind] = proof.limits[0]
-        except (GaveUpError, TimeLimitError) as error:
-            if not found and isinstance(error, TimeLimitError):
+        except GaveUpError:
+            if until_proven and not at_length:
+                queue.append((kind, True))
+            else:
+                bound_ms = 0.0
+        except TimeLimitError:
+            if not found:
                 raise
             bound_ms = 0.0
     if not found:
         raise GaveUpError if not bound_ms else NoPlanError(_by_type(whole.problem, conflicts))
     best = min(found, key=lambda one: one.best.ms_with_margins)
-    fastest = min((one.fastest for one in found), key=lambda one: one.step_ms)
-    return best._replace(fastest=fastest, bound_ms=min(bound_ms, fastest.step_ms))
+    other = min(found, key=lambda one: one.fastest.step_ms)
+    bound_ms = min(bound_ms, other.fastest.step_ms)
+    return other._replace(best=best.best, variant=best.variant, bound_ms=bound_ms)
 
 
 def _by_stages(whole: Variant, engine: Engine, until_proven: bool, cutoff_ms: float) -> Fastest:
@@ -91,7 +101,7 @@ def _by_stages(whole: Variant, engine: Engine, until_proven: bool, cutoff_ms: fl
         if engine.options.search == "cp-sat":
             best, bound_ms = solve_alone(variant, engine)
             if best:
-                return Fastest(best, variant, best, bound_ms)
+                return Fastest(best, variant, best, variant, bound_ms)
         else:
             search, is_widest = (
                 Search(variant.space, engine, cutoff_ms=cutoff_ms),
@@ -100,7 +110,7 @@ def _by_stages(whole: Variant, engine: Engine, until_proven: bool, cutoff_ms: fl
             search.run(until_found, last=is_widest)
             if search.found.best:
                 return (
-                    _bounded(variant, search, cutoff_ms)
+                    _outcome(variant, search, prove=cutoff_ms == math.inf)
                     if is_widest
                     else _with_offloading(variant, search, engine)
                 )
@@ -115,14 +125,14 @@ def _by_stages(whole: Variant, engine: Engine, until_proven: bool, cutoff_ms: fl
     raise NoPlanError([conflict])
 
 
-def _bounded(variant: Variant, search: Search, cutoff_ms: float = math.inf) -> Fastest:
-    """The outcome of a search that has a plan. One with a cutoff only wants to know the plan."""
-    if cutoff_ms == math.inf:
+def _outcome(variant: Variant, search: Search, prove: bool = True) -> Fastest:
+    """The result of a search that has a plan. With `prove`, its bound is raised first."""
+    if prove:
         search.prove()
     found = search.found
     assert found.best
     assert found.fastest
-    return Fastest(found.best, variant, found.fastest, found.bound_ms)
+    return Fastest(found.best, variant, found.fastest, variant, found.bound_ms)
 
 
 def _with_offloading(resident: Variant, search: Search, engine: Engine) -> Fastest:
@@ -132,9 +142,9 @@ def _with_offloading(resident: Variant, search: Search, engine: Engine) -> Faste
     try:
         engine.stop_if_late()
         if variant.size == resident.size:
-            return _bounded(resident, search)
+            return _outcome(resident, search)
     except TimeLimitError:
-        return _bounded(resident, search)._replace(bound_ms=0.0)
+        return _outcome(resident, search)._replace(bound_ms=0.0)
     LOG.debug("with offloading, %d candidates", variant.size)
     wider = Search(variant.space, engine, start=best, cuts=search.selector.cuts)
     wider.found.fastest = search.found.fastest
@@ -142,7 +152,7 @@ def _with_offloading(resident: Variant, search: Search, engine: Engine) -> Faste
     margin = max(offload_margin(variant.problem.cluster), engine.options.gap)
     if wider.can_settle or wider.may_gain_by_offloading(best, margin):
         wider.run()
-    return _bounded(variant, wider, 0.0)
+    return _outcome(variant, wider, prove=False)
 
 
 def evident_limits(whole: Variant, thorough: bool) -> list[Conflict]:

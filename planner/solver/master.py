@@ -136,22 +136,33 @@ class Master:
     def _make_variables(self, most_step: int) -> None:
         cp, space, ranks = self.cp, self.space, self.space.ranks
         self.uses = np.array([cp.new_bool_var(f"uses[{one}]") for one in space.features.names])
+        # A bundle goes by its first menu.
+        names = [
+            f"{menu},{one.sharding_type}:{one.kernel},width={one.width}"
+            for menu, one in zip(
+                space.menu[self._example], space.candidates[self._example], strict=True
+            )
+        ]
         # CP-SAT branches in this order, so the largest pieces come first.
         self.take: NDArray[Any] = np.empty(len(self._count), dtype=object)
         for v in np.argsort(-self._largest(self._most.max(axis=(0, 2)) * ~self._wide)).tolist():
-            self.take[v] = cp.new_int_var(0, int(self._count[v]), f"take[{v}]")
+            self.take[v] = cp.new_int_var(0, int(self._count[v]), f"take[{names[v]}]")
         self.put = np.repeat(self.take[:, None], len(self._classes), axis=1)
         if len(self._classes) > 1:
             is_open = np.array([self._largest(one) for one in open_classes(space).T]).T > 0
             for v, k in product(np.flatnonzero(~self._wide[self._example]), self._classes):
                 most = int(self._count[v] * self._parts[v] * is_open[v, k])
-                self.put[v, k] = cp.new_int_var(0, most, f"put[{v},{k}]")
+                self.put[v, k] = cp.new_int_var(0, most, f"put[{names[v]},{k}]")
         self.phase_time = [cp.new_int_var(0, most_step, f"time[{one}]") for one in space.phases]
         # The memory that every device, or every host of CPU ranks, keeps free.
         self.spare = cp.new_int_var(0, 0, "spare")
         self._device = np.ceil(ranks.largest_device / self._unit[space.device]).astype(int).tolist()
         self.room = {
-            (d, k): cp.new_int_var(0, _UNITS if d == space.device else most_step, f"room[{d},{k}]")
+            (d, k): cp.new_int_var(
+                0,
+                _UNITS if d == space.device else most_step,
+                f"room[{self._dimensions[d] or 'memory'},{k}]",
+            )
             for d, k in product(range(space.device + 1), self._classes)
             if self._mean[d, ~self._covers[:, k], k].any()
         }

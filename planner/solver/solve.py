@@ -50,6 +50,8 @@ def chosen_plan(
         # Pricing the candidates that a policy adds can run out of time.
         with suppress(TimeLimitError):
             solution, warnings = by_policy(variant, fresh, policy, previous, engine)
+        # A side search has an engine of its own, so this one may not have seen the time run out.
+        engine.out_of_time()
     else:
         solution = with_ties_broken(fresh.variant.space, fresh.best, engine)
         if solution.step_ms > fresh.fastest.step_ms * (1 + _NOTABLE_GAIN):

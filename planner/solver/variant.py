@@ -135,17 +135,17 @@ class Variant:
             return self.traits[table].collection, candidate.sharding_type
 
         # By collection and type: the types that could each take all of its shards.
-        stand_ins: dict[Hashable, set[ShardingType]] = {}
+        replacing: dict[Hashable, set[ShardingType]] = {}
         for menu in menus:
             offered, table = {one.option for one in menu.candidates}, menu.tables[0]
             price = cache(partial(fixed_ms, cluster, sequence=self.traits[table].sequence))
             for one in menu.candidates:
-                if stand_ins.get(key := key_of(table, one), True):
+                if replacing.get(key := key_of(table, one), True):
                     kinds = (o.sharding_type for o in simpler_options(one, cluster) if o in offered)
                     others = {kind for kind in kinds if price(kind) <= price(one.sharding_type)}
-                    stand_ins[key] = stand_ins.get(key, others) & others
-        stand_ins |= {key_of(m.tables[0], one): set() for m in plain for one in m.candidates}
-        return _keeping(lambda table, one: not stand_ins[key_of(table, one)], menus)
+                    replacing[key] = replacing.get(key, others) & others
+        replacing |= {key_of(m.tables[0], one): set() for m in plain for one in m.candidates}
+        return _keeping(lambda table, one: not replacing[key_of(table, one)], menus)
 
 
 def split_menus(menus: Sequence[Menu], keep: Callable[[int, Candidate], bool]) -> list[Menu]:

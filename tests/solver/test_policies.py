@@ -86,3 +86,14 @@ def test_among_unlike_devices_headroom_is_the_free_memory_of_the_fullest():
 def test_a_bad_policy_is_named(arguments, message):
     with pytest.raises(InputError, match=message):
         quick_plan([Table("t", 9, 8)], **arguments)
+
+
+@pytest.mark.parametrize("policy", ["headroom", "simple", "stable"])
+def test_a_policy_starts_from_the_fastest_type_where_the_margins_prefer_another(policy):
+    use = {"pairs": ["table_wise:fused", "column_wise:fused"], "mix_types": False}
+    job = {"tables": [Table("a", 10**7, 32, pooling_factors=1)], "use": use, "cost_model": "auto"}
+    plain = quick_plan(**job, hardware="h100")
+    previous = plain if policy == "stable" else None
+    result = quick_plan(**job, hardware="h100", policy=policy, previous=previous, slowdown=0)
+    assert choices(plain) == {"a": "table_wise:fused"}
+    assert result.step_ms < plain.step_ms

@@ -10,7 +10,7 @@ import pytest
 from benchmarks.jobs import generated_job, our_plan
 from planner import InfeasibleError, InputError, SolveOptions, Table, TimeLimitError
 from planner.api import solve
-from planner.solver import engine
+from planner.solver import engine, fastest
 from support.jobs import GIB, choices, gpu, quick_plan, sized
 
 THOROUGH = SolveOptions(gap=0, effort=0.4)
@@ -159,3 +159,21 @@ def test_a_parameter_that_would_fake_a_proof_is_refused():
     options = SolveOptions(solver={"fix_variables_to_their_hinted_value": True})
     with pytest.raises(InputError, match="proofs false"):
         quick_plan([Table("t", 100, 8)], options=options)
+
+
+def test_a_type_that_stays_undecided_does_not_keep_the_others_from_their_turn(monkeypatch):
+    search = fastest._by_stages
+
+    def hard_for_whole_tables(variant, engine, until_proven, cutoff_ms):
+        if variant.menus[0].candidates[0].sharding_type == "table_wise":
+            raise engine.time_limit_error() if until_proven else fastest.GaveUpError
+        return search(variant, engine, until_proven, cutoff_ms)
+
+    monkeypatch.setattr(fastest, "_by_stages", hard_for_whole_tables)
+    result = quick_plan([Table("t", 1000, 64)], use={"pairs": ["tw", "rw"], "mix_types": False})
+    assert (choices(result), result.lower_bound_ms) == ({"t": "row_wise:fused"}, 0)
+
+
+def test_any_effort_is_within_the_range_of_cp_sat():
+    options = SolveOptions(search="cp-sat", effort=1e15)
+    assert quick_plan([Table("t", 100, 8)], options=options).gap < 0.01

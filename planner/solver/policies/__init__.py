@@ -31,7 +31,8 @@ def by_policy(
         )
         warnings.append(remark)
     # A twin saves no time and seldom memory, but it can save a type or a move.
-    variant = replace(start.variant, twins=start.variant.twins or policy.name != "headroom")
+    variant = start.fastest_variant
+    variant = replace(variant, twins=variant.twins or policy.name != "headroom")
     if previous:
         variant = replace(variant, narrow=variant.narrow or previous.has_narrow_shards)
         return closest(

@@ -64,7 +64,7 @@ def fastest_keeping_state(
         return split_menus(menus, lambda table, candidate: not loses(table, candidate))
 
     if not any(loses(*one) for one in enumerate(fresh.fastest.candidates)):
-        return fresh._replace(variant=fresh.variant.narrowed(loadable))
+        return fresh._replace(fastest_variant=fresh.fastest_variant.narrowed(loadable))
     with suppress(NoPlanError, GaveUpError, TimeLimitError):
         return fastest_plan(whole.narrowed(loadable), engine, until_proven=False)
     return fresh
