@@ -70,7 +70,7 @@ class Plan:
     @property
     def world_size(self) -> int:
         """Of the whole job. With `replicas`, frames and shards are those of one sharding group."""
-        return self._result.problem.cluster.world_size * self.replicas
+        return self._result.problem.cluster.job_world_size
 
     @property
     def mode(self) -> Mode:

@@ -24,7 +24,7 @@ def shape_of(cluster: Cluster) -> Shape:
 
 def shape_within(cluster: Cluster, most_ranks: int) -> Shape:
     """It keeps several hosts where it can, since some types take other paths between hosts."""
-    if cluster.world_size * cluster.replicas <= most_ranks:
+    if cluster.job_world_size <= most_ranks:
         return shape_of(cluster)
     if cluster.replication:
         group = cluster.model_copy(update={"replication": None})

@@ -139,7 +139,7 @@ class _Run:
         cluster = self.copy.result.problem.cluster
         return Rehearsal(
             device=self.copy.device,
-            world_size=cluster.world_size * cluster.replicas,
+            world_size=cluster.job_world_size,
             local_world_size=cluster.local_world_size,
             steps=_STEPS,
             seconds=seconds,
@@ -234,7 +234,7 @@ def _findings(
 
 
 def _launched_shape(cluster: Cluster, world: int, local: int) -> Shape:
-    planned = cluster.world_size * cluster.replicas
+    planned = cluster.job_world_size
     if world > planned:
         raise InputError(
             f"The plan is for {planned} ranks, and {world} are running. "
@@ -254,7 +254,7 @@ def _launched_shape(cluster: Cluster, world: int, local: int) -> Shape:
 
 def _local_ranks(cluster: Cluster, machine: Machine, given: str | None) -> tuple[Device, Shape]:
     """Real GPUs tell more than the real number of ranks, unless one GPU would hold every shard."""
-    enough = machine.gpus >= min(2, cluster.world_size * cluster.replicas)
+    enough = machine.gpus >= min(2, cluster.job_world_size)
     device = given or ("cuda" if cluster.device == "cuda" and enough else "cpu")
     if device == "cuda":
         if not machine.gpus:

@@ -128,6 +128,11 @@ class Cluster(Frozen):
         return self.replication.count if self.replication else 1
 
     @property
+    def job_world_size(self) -> int:
+        """The ranks of all sharding groups together. `world_size` is that of one."""
+        return self.world_size * self.replicas
+
+    @property
     def _groups_per_host(self) -> int:
         return self.replication.per_host if self.replication else 1
 

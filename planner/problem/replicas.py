@@ -123,7 +123,7 @@ def whole_job(cluster: Cluster) -> Cluster:
     shared = replication.per_host
     fields = {
         "replication": None,
-        "world_size": cluster.world_size * replication.count,
+        "world_size": cluster.job_world_size,
         "local_world_size": cluster.local_world_size * shared,
         "host_memory": (min(cluster.host_memory) * shared,),
         "reserved_host_memory": (max(cluster.reserved_host_memory) * shared,),
@@ -147,7 +147,7 @@ def planned_ranks(cluster: Cluster) -> dict[int, int]:
 def collection_arguments(cluster: Cluster) -> dict[str, Any]:
     """Those of torchrec's DMPCollection that follow from a plan."""
     return {
-        "world_size": cluster.world_size * cluster.replicas,
+        "world_size": cluster.job_world_size,
         "sharding_group_size": cluster.world_size,
         "node_group_size": cluster.local_world_size,
         "use_inter_host_allreduce": not cluster.replication

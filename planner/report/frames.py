@@ -197,7 +197,7 @@ def summary_of(result: Result, usage: Usage) -> dict[str, Any]:
     return {
         "fingerprint": fingerprint_of(result),
         "hardware": cluster.name,
-        "world_size": cluster.world_size * cluster.replicas,
+        "world_size": cluster.job_world_size,
         **_replicas(result),
         **({"mode": "inference"} if result.problem.mode == "inference" else {}),
         "local_world_size": cluster.host_ranks,

@@ -127,7 +127,7 @@ def _sharded(
 
 def _check_world(result: Result, group: Any) -> None:
     cluster = result.problem.cluster
-    planned, world = cluster.world_size * cluster.replicas, dist.get_world_size(group)
+    planned, world = cluster.job_world_size, dist.get_world_size(group)
     if world != planned:
         raise InputError(
             f"The plan is for {planned} ranks, and the process group has {world}. "

@@ -125,9 +125,9 @@ def _figures(made: Plan | None) -> dict[str, Any]:
     cluster = result.problem.cluster
     samples = result.problem.batch_size
     if result.problem.mode == "training":
-        samples *= cluster.world_size * cluster.replicas
+        samples *= cluster.job_world_size
     return {
-        "world_size": cluster.world_size * cluster.replicas,
+        "world_size": cluster.job_world_size,
         "step_ms": made.step_ms,
         "lower_bound_ms": made.lower_bound_ms,
         "gap": made.gap,
@@ -137,7 +137,7 @@ def _figures(made: Plan | None) -> dict[str, Any]:
         "peak_host_bytes": int(pools_of(result, usage, "host").used.max()),
         "peak_memory_share": float(pools_in_use(result, usage)[0].fullness.max()),
         "offloaded_tables": sum(p.compute_kernel in OFFLOADED_KERNELS for p in result.placements),
-        "hosts": cluster.world_size * cluster.replicas // cluster.host_ranks,
+        "hosts": cluster.job_world_size // cluster.host_ranks,
     }
 
 
