@@ -3,21 +3,17 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-from constraints.errors import InfeasibleError, TimeLimitError
+from constraints.errors import InfeasibleError, InputError, TimeLimitError
 from planner.cost.usage import usage_of
 from planner.inputs.previous import with_previous_read
 from planner.pipeline import cut_short_warning, solve_problem
 from planner.problem.build import Origins
 from planner.problem.options import Policy, SolveOptions
 from planner.problem.problem import Problem
-from planner.problem.replicas import (
-    ReplicaRequest,
-    of_one_group,
-    refuse_unreplicable,
-    replications_of,
-)
+from planner.problem.replicas import ReplicaRequest, groupings_of
 from planner.problem.result import ReplicaOption, Result
 from planner.problem.traits import traits_of
 
@@ -51,7 +47,13 @@ def solve_grouped(
 
     All searches end by the one `deadline`. The rest is as in `solve_problem`.
     """
-    groups, warnings = _groups(problem, request), list(warnings)
+    # Another layout would move nearly every shard, so it is only for a job that needs it.
+    if kept := _with_previous_layout(request, policy.previous):
+        with suppress(InputError, InfeasibleError):
+            return solve_grouped(
+                problem, kept, options, warnings, progress, policy, None, warn, deadline
+            )
+    groups, warnings = groupings_of(problem, request), list(warnings)
     choice = _Choice(groups, options, warnings, progress)
     if len(groups) > 1:
         # Another policy needs a search of its own, once the grouping is chosen.
@@ -73,13 +75,12 @@ def solve_grouped(
     return result.model_copy(update={"replica_options": tried})
 
 
-def _groups(problem: Problem, request: ReplicaRequest | None) -> list[Problem]:
-    """The problem of one group, for each way to group the ranks."""
-    if request is None:
-        return [problem]
-    refuse_unreplicable(problem)
-    groups = [problem] if request.replicas is None else []
-    return groups + [of_one_group(problem, one) for one in replications_of(problem, request)]
+def _with_previous_layout(request: ReplicaRequest | None, previous: Any) -> ReplicaRequest | None:
+    """The request with the layout of the previous plan, if it leaves that open for its replicas."""
+    was = previous.problem.cluster.replication if isinstance(previous, Result) else None
+    if request and was and (request.replicas, request.layout) == (was.count, None):
+        return request._replace(layout=was.layout)
+    return None
 
 
 class _Choice:

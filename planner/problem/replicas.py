@@ -7,7 +7,7 @@ from constraints.errors import InputError, some_of, suggestion
 from constraints.schema import lower_name
 from constraints.vocabulary import REPLICA_LAYOUTS, ReplicaLayout
 from planner.problem.pods import slowest
-from planner.problem.problem import MOST_RANKS, Cluster, Entry, Problem, Replication
+from planner.problem.problem import MOST_RANKS, Cluster, Entry, Problem, Replication, for_each
 
 _MOST_STEPS = 10**9
 # DMPCollection asks each kernel's state for Adagrad's sums.
@@ -43,6 +43,15 @@ def replica_request(replicas: Any, layout: Any, sync_every: Any) -> ReplicaReque
     if count == 1:
         return None
     return ReplicaRequest(None if count == "auto" else int(count), layout, int(sync_every or 1))
+
+
+def groupings_of(problem: Problem, request: ReplicaRequest | None) -> list[Problem]:
+    """The problem of one group, for each way to group the ranks of the whole job's `problem`."""
+    if request is None:
+        return [problem]
+    refuse_unreplicable(problem)
+    groups = [problem] if request.replicas is None else []
+    return groups + [of_one_group(problem, one) for one in replications_of(problem, request)]
 
 
 def replications_of(problem: Problem, request: ReplicaRequest) -> list[Replication]:
@@ -103,17 +112,26 @@ def replica_objection(entry: Entry) -> str | None:
 def of_one_group(problem: Problem, replication: Replication) -> Problem:
     """Every group runs the one plan, so each device and host counts as the job's weakest."""
     job, shared = problem.cluster, replication.per_host
+    device, of_device = _least_usable(job.device_memory, job.reserved_device_memory)
+    host, of_host = _least_usable(job.host_memory, job.reserved_host_memory)
     fields = {
         "replication": replication,
         "world_size": job.world_size // replication.count,
         "local_world_size": job.local_world_size // shared,
-        "device_memory": (min(job.device_memory),),
-        "reserved_device_memory": (max(job.reserved_device_memory),),
-        "host_memory": (min(job.host_memory) // shared,),
-        "reserved_host_memory": (-(-max(job.reserved_host_memory) // shared),),
+        "device_memory": (device,),
+        "reserved_device_memory": (of_device,),
+        "host_memory": (host // shared,),
+        "reserved_host_memory": (-(-of_host // shared),),
         "host_speeds": (slowest(job.host_speeds),),
     }
     return problem.model_copy(update={"cluster": job.model_copy(update=fields)})
+
+
+def _least_usable(sizes: tuple[int, ...], reserved: tuple[int, ...]) -> tuple[int, int]:
+    """The size and the reserve of the memory that has the least left after its own reserve."""
+    count = max(len(sizes), len(reserved))
+    pairs = zip(for_each(sizes, count), for_each(reserved, count), strict=True)
+    return min(pairs, key=lambda pair: pair[0] - pair[1])
 
 
 def whole_job(cluster: Cluster) -> Cluster:

@@ -8,6 +8,7 @@ import numpy as np
 from constraints.vocabulary import WEIGHT_BITS
 from planner.cost.moved_bytes import matching_tables, moved_elements
 from planner.problem.arrays import Ints
+from planner.problem.replicas import groups_of
 from planner.problem.result import Result, shard_array
 from planner.problem.table import Table
 from planner.problem.traits import traits_of
@@ -39,6 +40,7 @@ def changes_of(old: Result, new: Result) -> Iterator[Change]:
 def _change(old: Result, old_index: int, new: Result, new_index: int) -> Change | None:
     (was, old_shards), (table, shards) = _laid_out(old, old_index), _laid_out(new, new_index)
     before, after = old.placements[old_index], new.placements[new_index]
+    held, needed = _in_all_groups(old_shards, old), _in_all_groups(shards, new)
     kind: Kind
     if _size(was) != _size(table):
         kind = "resized"
@@ -48,7 +50,7 @@ def _change(old: Result, old_index: int, new: Result, new_index: int) -> Change 
         or not np.array_equal(old_shards[:, 1:], shards[:, 1:])
     ):
         kind = "resharded"
-    elif before.ranks != after.ranks:
+    elif not np.array_equal(held, needed):
         kind = "moved"
     elif before.load_factor != after.load_factor and (
         load_factor_of(old, old_index) != load_factor_of(new, new_index)
@@ -56,7 +58,7 @@ def _change(old: Result, old_index: int, new: Result, new_index: int) -> Change 
         kind = "recached"
     else:
         return None
-    moved_bytes = moved_elements(old_shards, shards) * WEIGHT_BITS[table.dtype] // 8
+    moved_bytes = moved_elements(held, needed) * WEIGHT_BITS[table.dtype] // 8
     return Change(kind, old_index, new_index, moved_bytes)
 
 
@@ -70,6 +72,14 @@ def _laid_out(result: Result, index: int) -> tuple[Table, Ints]:
     table, cluster = result.problem.entries[index].table, result.problem.cluster
     placement = result.placements[index]
     return table, shard_array(placement, table.num_embeddings, table.embedding_dim, cluster)
+
+
+def _in_all_groups(shards: Ints, result: Result) -> Ints:
+    """A copy of the shards for each sharding group, on the ranks of the whole job."""
+    groups = groups_of(result.problem.cluster)
+    copies = np.tile(shards, (len(groups), 1))
+    copies[:, 0] = np.concatenate([group.start + group.step * shards[:, 0] for group in groups])
+    return copies
 
 
 def _size(table: Table) -> tuple[int, int, str]:

@@ -65,7 +65,7 @@ class Diff:
             old, new = old.under("critical_path"), new.under("critical_path")
         self._old, self._new = old, new
         self._sides = {"old": old, "new": new}
-        self._before, self._after = _figures(old.usage), _figures(new.usage)
+        self._before, self._after = _figures(*old), _figures(*new)
         changes = changes_of(old.result, new.result)
         self._changes = sorted(changes, key=lambda change: -change.moved_bytes)
 
@@ -156,14 +156,16 @@ class Diff:
         return [("old", imported_faults(*self._old)), ("new", imported_faults(*self._new))]
 
 
-def _figures(usage: Usage) -> dict[str, float]:
+def _figures(result: Result, usage: Usage) -> dict[str, float]:
+    """Of the whole job, with all its replicas."""
+    cluster = result.problem.cluster
     return {
-        "world_size": usage.world_size,
+        "world_size": cluster.job_world_size,
         "step_ms": usage.step_ms,
         "waiting_ms": float(usage.waiting_ms.mean()),
         "fullest_device_bytes": int(usage.by_rank(usage.memory.device).max()),
-        "device_bytes": int(usage.memory.device.sum()),
-        "host_bytes": int(usage.memory.host.sum()),
+        "device_bytes": int(usage.memory.device.sum()) * cluster.replicas,
+        "host_bytes": int(usage.memory.host.sum()) * cluster.replicas,
     }
 
 

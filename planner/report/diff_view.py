@@ -51,8 +51,10 @@ def diff_view(
 
 
 def _job(result: Result) -> str:
-    cluster = result.problem.cluster
-    return f"{cluster.world_size} x {cluster.name} (batch {result.problem.batch_size})"
+    cluster, details = result.problem.cluster, f"batch {result.problem.batch_size}"
+    if cluster.replication:
+        details += f", {cluster.replicas} replicas, {cluster.replication.layout}"
+    return f"{cluster.job_world_size} x {cluster.name} ({details})"
 
 
 def _compared(name: str, old: float, new: float) -> list[str]:

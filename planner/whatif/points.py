@@ -8,6 +8,7 @@ from constraints.errors import InfeasibleError, InputError, TimeLimitError
 from planner.api.plan import Plan
 from planner.api.solve import solve_job
 from planner.inputs.arguments import Arguments
+from planner.problem.replicas import groupings_of
 from planner.problem.traits import traits_of
 from planner.report.progress import Progress
 from planner.report.wording import format_ms
@@ -38,7 +39,8 @@ def solve_point(job: Arguments) -> Point:
 
 def refusal_of(job: Arguments) -> str | None:
     try:
-        traits_of(job.prepared().problem)
+        problem = job.prepared().problem
+        traits_of(groupings_of(problem, job.replica_request())[0])
     except InputError as error:
         return str(error)
     return None
