@@ -11,7 +11,9 @@ from planner.cli.output import check_outputs, print_json, save_plot, shows_progr
 
 
 def sweep(
-    file: Annotated[Path, flags.argument("FILE", "A job, tables, or a saved plan.")],
+    file: Annotated[
+        Path, flags.argument("FILE", "A job, tables, a saved plan, or package.module:factory.")
+    ],
     over: Annotated[
         list[str] | None,
         typer.Option(
@@ -53,6 +55,7 @@ def sweep(
     policy: flags.Policy = None,
     slowdown: flags.Slowdown = None,
     previous: flags.Previous = None,
+    keep_optimizer_state: flags.KeepOptimizerState = None,
     statistics: flags.Statistics = None,
     time_limit: flags.TimeLimit = None,
     effort: flags.Effort = None,
@@ -71,6 +74,7 @@ def sweep(
     shardplan sweep tables.csv --fewest --hardware l4 --step-ms 20 --output plan.json
     """
     from planner.api.plan import Plan
+    from planner.io.factory import is_factory
     from planner.io.job_flags import is_plan_file, job_with_flags
     from planner.whatif.fewest import fewest_devices
     from planner.whatif.sweep import sweep as sweep_of
@@ -116,6 +120,7 @@ def sweep(
         objective=objective,
         slowdown=slowdown,
         previous=previous,
+        keep_optimizer_state=keep_optimizer_state,
         statistics=statistics,
         **fixed,
     )
@@ -126,8 +131,9 @@ def sweep(
     check_outputs(job.files, output=output, plot=plot, spreadsheet=spreadsheet)
     shared = {n: value for n, value in job.arguments.items() if n not in (*chosen, "tables")}
     shared |= {"global_batch_size": global_batch_size, "progress": shows_progress(progress)}
+    given = job.arguments["tables"] if is_factory(file) else file
     found = (
-        fewest_devices(file, **goal, **shared) if fewest else sweep_of(file, over=axes, **shared)
+        fewest_devices(given, **goal, **shared) if fewest else sweep_of(given, over=axes, **shared)
     )
     _write(found, output, plot, spreadsheet)
     if as_json:

@@ -21,7 +21,7 @@ from planner.problem.problem import MOST_RANKS, Cluster, Entry, Problem
 from planner.problem.replicas import of_one_group, whole_job
 from planner.problem.reserve import compute_memory, with_reserve
 from planner.problem.result import Result
-from planner.problem.table import Table
+from planner.problem.table import Table, states_pooling_factors
 from planner.problem.traits import traits_of
 from planner.report.proof import ROUNDING
 from planner.report.view import Bullets, View
@@ -220,10 +220,12 @@ def _matched(
             raise InputError(f"The table {table.name!r} is given twice. Keep one.")
         else:
             was = entries[index].table
-            known = {
-                "module": was.module,
-                "feature_names": table.feature_names or was.feature_names,
-            }
+            features = table.feature_names or was.feature_names
+            known: dict[str, Any] = {"module": was.module, "feature_names": features}
+            # A model states no pooling factors, so those that were measured for the plan stand.
+            forgotten = states_pooling_factors(was) and not states_pooling_factors(table)
+            if forgotten and features == was.feature_names:
+                known["pooling_factors"] = was.pooling_factors
             matched[index] = table.model_copy(update=known)
     return matched, added
 

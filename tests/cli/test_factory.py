@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from planner import Plan
+from planner import Plan, Table, plan
 from support.command import shardplan
 
 JOB = "--hardware a100-40gb --world-size 2 --effort 0.05"
@@ -95,3 +95,18 @@ def test_a_mistake_gets_place_and_remedy(name, message):
     done = shardplan(f"plan {name} {JOB}")
     assert done.code == 2
     assert message in done.err
+
+
+def test_sweep_takes_a_factory():
+    job = "sweep shop.models:job --hardware a100-40gb --effort 0.05"
+    assert shardplan(f"{job} --over world_size=2,4").code == 0
+    assert shardplan(f"{job} --fewest --output fewest.json").code == 0
+    assert Plan.from_json("fewest.json").tables.sharding_type.tolist() == ["row_wise"]
+
+
+def test_check_keeps_the_pooling_factors_that_a_model_cannot_state():
+    table = Table("user", 1000, 64, module="0", feature_names=["user"], pooling_factors=200)
+    plan([table], "a100-40gb", world_size=2, optimizer="sgd").to_json("plan.json")
+    verdict = shardplan("check plan.json shop.models:build --json").json
+    assert verdict["changed"] == []
+    assert verdict["step_ms"] == pytest.approx(verdict["planned_step_ms"])
