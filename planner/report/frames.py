@@ -1,5 +1,6 @@
 """A plan's tables, shards, ranks and phases as DataFrames. Times are estimates."""
 
+import sys
 from collections import Counter
 from contextlib import AbstractContextManager
 from typing import Any
@@ -17,14 +18,19 @@ from planner.report.bottlenecks import bottlenecks, slowest_rank
 from planner.report.memory_use import pools_of
 from planner.report.phases import phase_times
 from planner.report.proof import proof_of
+from planner.report.wording import shortened_apart
 from planner.verify.imported import imported_faults
 
 # In a notebook and in a terminal.
 _DEFAULT_MOST_COLUMNS = (20, 0)
+_NARROWEST_TEXT = 12
 
 
 class Frame(pd.DataFrame):
-    """Shows all of its columns, and `$usd$` as it is, and leaves pandas' own options alone."""
+    """A DataFrame that shows all of its columns, and names as text that tells them apart.
+
+    It leaves pandas' own options alone.
+    """
 
     @property
     def _constructor(self) -> type["Frame"]:
@@ -32,12 +38,27 @@ class Frame(pd.DataFrame):
 
     def __repr__(self) -> str:
         with _display_options():
-            return repr(pd.DataFrame(self))
+            return repr(self._as_shown())
 
     def _repr_html_(self) -> Any:
-        plain: Any = pd.DataFrame(self)
         with _display_options():
-            return plain._repr_html_()
+            return self._as_shown()._repr_html_()
+
+    def _as_shown(self) -> Any:
+        """pandas would print control characters, and cut two long names to the same start."""
+        labels = (self.index, *(column for _, column in self.items()))
+        words = (one for values in labels if values.dtype.kind == "O" for one in values.tolist())
+        texts = list(dict.fromkeys(one for one in words if isinstance(one, str)))
+        width = max((pd.get_option("display.max_colwidth") or sys.maxsize) - 1, _NARROWEST_TEXT)
+        shown = dict(zip(texts, shortened_apart(texts, width), strict=True))
+        if all(text == short for text, short in shown.items()):
+            return pd.DataFrame(self)
+
+        def show(cell: Any) -> Any:
+            return shown.get(cell, cell) if isinstance(cell, str) else cell
+
+        plain = pd.DataFrame(self).rename(index=show)
+        return plain.apply(lambda column: column.map(show) if column.dtype.kind == "O" else column)
 
 
 def _display_options() -> AbstractContextManager[Any]:

@@ -3,6 +3,8 @@ import json
 import pandas as pd
 import pytest
 
+from planner import Table
+from support.jobs import quick_plan
 from support.plans import PLANS
 
 every_plan = pytest.mark.parametrize("plan", PLANS.values(), ids=PLANS)
@@ -73,3 +75,14 @@ def test_a_displayed_frame_shows_every_column_and_no_mathematics(name):
         assert pd.get_option("display.html.use_mathjax")
     with pd.option_context("display.max_columns", 4):
         assert "lookup_ms" not in repr(frame)
+
+
+def test_a_frame_shows_control_characters_as_text_and_long_names_apart():
+    stem = "user_history_" * 6
+    names = ["a\x1b[2J", f"{stem}clicks_{stem}", f"{stem}orders_{stem}"]
+    tables = quick_plan([Table(name, 1000, 64) for name in names]).tables
+    for frame in (tables, tables.set_index("table")):
+        for shown in (repr(frame), frame._repr_html_()):
+            assert "\x1b" not in shown
+            assert all(part in shown for part in (r"a\x1b[2J", "clicks", "orders"))
+    assert tables.table.tolist() == names
