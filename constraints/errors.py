@@ -10,6 +10,10 @@ _MOST_LISTED = 12
 class PlanningError(Exception):
     """Base of every error that shardplan raises."""
 
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows: the message alone, since our frames say nothing about the job."""
+        return f"{type(self).__name__}: {self}".split("\n")
+
 
 class InputError(PlanningError, ValueError):
     """A table, profile, rule, option, file or model cannot be used as given."""
@@ -55,13 +59,18 @@ class InfeasibleError(PlanningError):
     conflicts: The limits and the user's rules that clash.
     fixes: Remedies, with each of which a plan was found.
     minimal: Whether it was shown that the clash ends without any one of its rules.
+    job: The arguments of the `plan()` that raised it, if one did. Pickling leaves them out.
     """
+
+    # A slot is no part of a pickle, and a job can hold a model or a process group.
+    __slots__ = ("job",)
+    job: dict[str, Any]
 
     def __init__(
         self, conflicts: Sequence[str], fixes: Sequence[Fix] = (), minimal: bool = True
     ) -> None:
         self.conflicts = tuple(c if isinstance(c, Conflict) else Conflict(c) for c in conflicts)
-        self.fixes, self.minimal = tuple(fixes), minimal
+        self.fixes, self.minimal, self.job = tuple(fixes), minimal, {}
         super().__init__(self.conflicts, self.fixes, minimal)
 
     def __str__(self) -> str:
@@ -76,17 +85,17 @@ class InfeasibleError(PlanningError):
         return "\n".join(parts)
 
     def _render_traceback_(self) -> list[str]:
-        """What IPython shows. The solver's frames would say nothing about the job."""
-        lines = f"{type(self).__name__}: {self}".split("\n")
-        for index, fix in enumerate(self.fixes):
+        """Adds lines to paste, which plan with the first fix that has arguments."""
+        lines = super()._render_traceback_()
+        for index, fix in enumerate(self.fixes if self.job else ()):
             if fix.arguments:
                 return [
                     *lines,
                     "",
-                    f"To apply a fix, plan again with its arguments. For {fix.rstrip('.')!r}:",
-                    f"    fix = sys.last_value.fixes[{index}]  # or catch the InfeasibleError",
-                    f"    plan(**job | fix.arguments)  # replaces {', '.join(fix.arguments)}",
-                    "where job is a dict of the arguments that you gave, and sys is imported.",
+                    f"To plan with the fix {fix.rstrip('.')!r}, run this next:",
+                    "import sys, planner",
+                    "error = sys.last_value",
+                    f"fixed = planner.plan(**error.job | error.fixes[{index}].arguments)",
                 ]
         return lines
 

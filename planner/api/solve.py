@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from constraints.errors import InfeasibleError
 from constraints.warning import warn, warn_here
 from planner.api.grouping import solve_grouped
 from planner.api.plan import Plan
@@ -129,7 +130,12 @@ def plan(
         options=options,
     )
     if process_group is None:
-        return Plan(solve_job(arguments, progress, warn=warn), sharders)
+        try:
+            return Plan(solve_job(arguments, progress, warn=warn), sharders)
+        except InfeasibleError as error:
+            given = vars(arguments).items()
+            error.job = {n: value for n, value in given if value is not None and n != "warnings"}
+            raise
     from planner.runtime.collective import from_first_rank, group_or_world
 
     group = group_or_world(process_group)

@@ -8,7 +8,7 @@ import pytest
 
 from planner import InfeasibleError, Rule, SolveOptions, Table, plan
 from support.brute_force import batches, random_bonded_job
-from support.jobs import GIB, gpu, sized
+from support.jobs import GIB, gpu, quick_plan, sized
 
 ANY_PLAN = SolveOptions(gap=0.99)
 
@@ -165,23 +165,44 @@ def test_a_job_with_no_use_is_not_told_that_use_is_to_blame():
     assert "'b' cannot be placed: its rules allow none of ['row_wise:fused']" in str(error)
 
 
+NOTEBOOK = """
+import sys
+from IPython import InteractiveShell
+
+shell = InteractiveShell.instance()
+shell.run_cell("from planner import Table, plan; tables = [Table('user', 200_000_000, 128)]")
+shell.run_cell("plan(tables, 'a100-80gb', world_size=4, constraints={'user': 'tabel_wise'})")
+shell.run_cell("plan(tables, 'a100-80gb', world_size=4, optimizer='sgd', use='tw:fused')")
+shown = "\\n".join(sys.last_value._render_traceback_())
+shell.run_cell(shown.partition("run this next:")[2])
+shell.run_cell("print('ranks:', fixed.world_size)")
+"""
+
+
 @pytest.mark.slow
-def test_a_notebook_shows_the_conflicts_and_a_way_to_apply_a_fix_that_works(tmp_path):
-    cells = [
-        "import sys; from planner import Table, plan",
-        "job = dict(tables=[Table('user', 200_000_000, 128)], hardware='a100-80gb', world_size=4)",
-        "job |= dict(optimizer='sgd', constraints={'user': 'table_wise:fused'})",
-        "plan(**job)",
-        "fix = sys.last_value.fixes[0]",
-        "print('ranks:', plan(**job | fix.arguments).world_size)",
-    ]
-    code = (
-        "import sys; from IPython import InteractiveShell\n"
-        "for cell in sys.argv[1:]: InteractiveShell.instance().run_cell(cell)"
-    )
-    command, environment = [sys.executable, "-c", code, *cells], {"IPYTHONDIR": str(tmp_path)}
-    shown = subprocess.check_output(command, text=True, env=os.environ | environment)
-    assert shown.startswith("InfeasibleError: No valid plan exists")
+def test_a_notebook_shows_errors_briefly_and_lines_that_apply_a_fix_as_they_stand(tmp_path):
+    environment = os.environ | {"IPYTHONDIR": str(tmp_path)}
+    shown = subprocess.check_output([sys.executable, "-c", NOTEBOOK], text=True, env=environment)
+    mistake, conflict = shown.splitlines()[:2]
+    assert mistake.startswith("InputError: ")
+    assert conflict.startswith("InfeasibleError: No valid plan exists")
     assert "Traceback" not in shown
-    assert cells[-2] in shown
     assert shown.endswith("ranks: 4\n")
+
+
+def test_a_pickled_error_leaves_out_the_job():
+    with pytest.raises(InfeasibleError) as caught:
+        quick_plan([sized("t", 20)], gpu(16), use="tw:fused")
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (caught.value.job["use"], copy.job, str(copy)) == ("tw:fused", {}, str(caught.value))
+
+
+def test_more_ranks_for_inference_stay_on_one_host():
+    tables = [Table(f"t{i}", 2 * 10**8, 128, pooling_factors=1, dtype="int8") for i in range(8)]
+    offered = {}
+    for count in (4, 8):
+        with pytest.raises(InfeasibleError) as caught:
+            plan(tables[:count], "l4", mode="inference", world_size=count)
+        offered[count] = [fix.arguments.get("world_size") for fix in caught.value.fixes]
+    assert any(offered[4])
+    assert not any(offered[8])

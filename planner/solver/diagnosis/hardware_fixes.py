@@ -67,7 +67,7 @@ def _more_ranks(problem: Problem, origins: Origins, trials: Trials) -> Iterator[
         for world in range(
             cluster.world_size + 1, min(MOST_RANKS, _MOST_GROWTH * cluster.world_size) + 1
         )
-        if (world < local or world % local == 0)
+        if (world <= local or (world % local == 0 and problem.mode == "training"))
         and all(
             one.world_size.admits(world) and one.hosts.admits(-(-world // local)) for one in limits
         )
