@@ -11,7 +11,7 @@ class PlanningError(Exception):
     """Base of every error that shardplan raises."""
 
     def _render_traceback_(self) -> list[str]:
-        """What IPython shows: the message alone, since our frames say nothing about the job."""
+        """What IPython shows: only the message, as our stack frames say nothing of the job."""
         return f"{type(self).__name__}: {self}".split("\n")
 
 
@@ -20,7 +20,10 @@ class InputError(PlanningError, ValueError):
 
 
 class Conflict(str):
-    """A sentence on one limit, or on the rule with the key `rule`, written at `place`."""
+    """A sentence that names one limit or rule that stands in the way of a plan.
+
+    For a rule, `rule` is its key and `place` is where it was written.
+    """
 
     rule: str | None
     place: str | None
@@ -43,7 +46,7 @@ class Conflict(str):
 
 
 class Fix(str):
-    """A sentence on one remedy. `arguments` are those of `plan()` that it changes, if any."""
+    """A sentence on one remedy. `arguments` holds any arguments of `plan()` that it changes."""
 
     arguments: dict[str, Any]
 
@@ -57,12 +60,12 @@ class InfeasibleError(PlanningError):
     """It is proven that no valid plan exists.
 
     conflicts: The limits and the user's rules that clash.
-    fixes: Remedies, with each of which a plan was found.
-    minimal: Whether it was shown that the clash ends without any one of its rules.
+    fixes: Remedies. A plan was found with each of them.
+    minimal: Whether it was shown that removing any one of these rules ends the clash.
     job: The arguments of the `plan()` that raised it, if one did. Pickling leaves them out.
     """
 
-    # A slot is no part of a pickle, and a job can hold a model or a process group.
+    # A slot keeps `job` out of pickles, since a job can hold a model or a process group.
     __slots__ = ("job",)
     job: dict[str, Any]
 
@@ -109,14 +112,14 @@ class MissingRuntimeError(PlanningError, ImportError):
 
 
 class PlanningWarning(UserWarning):
-    """A choice that changes training, an input that was guessed, or one that is ignored."""
+    """Warns of a choice that changes training, or of an input that was guessed or ignored."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists some."""
     names = list(dict.fromkeys(known))
     by_folded = {name.casefold(): name for name in names}
-    # A name that was cut short is nearer than one with a letter changed: a100 is no h100.
+    # Prefer names that start with the word: for "a100", a100-80gb is nearer than h100.
     longer = [name for name in by_folded if name.startswith(word.casefold())]
     nearest = get_close_matches(word.casefold(), longer, n=1, cutoff=0.5)
     nearest = nearest or get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.5)
@@ -132,6 +135,7 @@ def some_of(names: Sequence[str], most: int = 3) -> str:
 
 
 def bulleted(heading: str, items: Sequence[str]) -> str:
+    """The heading with the first few items as a list, or with a single item on the same line."""
     if len(items) == 1:
         return f"{heading} {items[0]}"
     lines = [heading, *(f"  - {item}" for item in items[:_MOST_LISTED])]

@@ -15,6 +15,7 @@ from constraints.rule import NO_RULE, Rule, fields_set, named_types, overlaid, r
 from constraints.schema import Frozen
 from constraints.use import pairs_among
 
+# How a key matches a table, from the least to the most specific.
 _GLOB, _NAME, _QUALIFIED_NAME = range(3)
 
 
@@ -23,7 +24,7 @@ class KeyedRule(Frozen):
 
     key: str
     rule: Rule
-    # Such as `job.yaml, line 12`. Empty for a rule that came from no file.
+    # Where it was written, such as `job.yaml, line 12`. Empty if it came from no file.
     place: str = ""
 
 
@@ -32,7 +33,7 @@ def qualified(module: str, table: str) -> str:
 
 
 class Matcher:
-    """Finds the tables of a key, among `(module, name)` pairs."""
+    """Matches the keys of `constraints` to tables, which are given as `(module, name)` pairs."""
 
     def __init__(self, tables: Sequence[tuple[str, str]]) -> None:
         self._count = len(tables)
@@ -43,7 +44,7 @@ class Matcher:
                 self._named[qualified(module, name)].append((_QUALIFIED_NAME, index))
 
     def read(self, constraints: Mapping[str, Any] | None) -> tuple[KeyedRule, ...]:
-        """Raises `InputError` with every bad key and value."""
+        """Converts `constraints` to rules. One `InputError` lists all bad keys and values."""
         if constraints is not None and not isinstance(constraints, Mapping):
             raise InputError(
                 "constraints must map table names to rules, not be a "
@@ -65,7 +66,10 @@ class Matcher:
         return tuple(rules)
 
     def sources(self, rules: Sequence[KeyedRule]) -> list[dict[str, KeyedRule]]:
-        """For each table, the rule that sets each field: the more exact key, then the later."""
+        """For each table, the rule that sets each of its fields.
+
+        The more specific key wins and, among equally specific ones, the later.
+        """
         found: list[list[tuple[int, KeyedRule]]] = [[] for _ in range(self._count)]
         for keyed in rules:
             for exactness, index in self._matches(keyed.key):
@@ -89,11 +93,16 @@ class Matcher:
 
 
 def merged(sources: Mapping[str, KeyedRule]) -> Rule:
+    """One rule that takes each field from its source, as found by `Matcher.sources`."""
     return overlaid(NO_RULE, {field: keyed.rule for field, keyed in sources.items()})
 
 
 def _sources(rules: Sequence[KeyedRule], fields: Mapping[int, list[str]]) -> dict[str, KeyedRule]:
-    """Later rules win, and a type that one names is not ruled out by an inherited kernel."""
+    """The rule that sets each field of one table. Later rules win.
+
+    Kernels that are inherited from an earlier rule are dropped or widened where they would rule out
+    a sharding type that a later rule names.
+    """
     sources: dict[str, KeyedRule] = {}
     for keyed in rules:
         own, parent = keyed.rule, sources.get("compute_kernels")

@@ -136,7 +136,7 @@ class Rule(Declared):
     apart: Annotated[str | tuple[str, ...] | None, Role.RESTRICTS, Role.BINDS_RANKS, Role.TEXT] = (
         None
     )
-    # Those of sharding_types that were not spelt out. Only a name asks for an opt-in type.
+    # The sharding_types that came only from a wildcard. An opt-in type must be named to be used.
     _wildcard_types: tuple[str, ...] = ()
 
     def __init__(self, text: str | None = None, /, **fields: Any) -> None:
@@ -159,10 +159,10 @@ class Rule(Declared):
         return shorthand.canonical(self.sharding_types, self.compute_kernels)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Rule) and _meaning(self) == _meaning(other)
+        return isinstance(other, Rule) and _comparison_key(self) == _comparison_key(other)
 
     def __hash__(self) -> int:
-        return hash(_meaning(self))
+        return hash(_comparison_key(self))
 
     def __repr_args__(self) -> list[tuple[str | None, Any]]:
         return list(fields_set(self).items())
@@ -216,11 +216,15 @@ class Rule(Declared):
 
 @cache
 def fields_with(role: Role) -> tuple[str, ...]:
+    """The names of the fields of `Rule` that have this role."""
     return tuple(name for name, field in Rule.model_fields.items() if role in field.metadata)
 
 
 def rule_from_torchrec(constraints: Any) -> Rule:
-    """Fields left at torchrec's defaults stay open, so they override nothing."""
+    """Converts torchrec's `ParameterConstraints` to a `Rule`.
+
+    Fields left at torchrec's defaults stay unset, so they override nothing.
+    """
     given = _changed_fields(constraints)
     if given.get("use_dynamicemb"):
         raise InputError(
@@ -230,13 +234,13 @@ def rule_from_torchrec(constraints: Any) -> Rule:
     given = {name: value for name, value in given.items() if name in Rule.model_fields}
     kernels = given.get("compute_kernels", ())
     if 0 < len(_planned_kernels(kernels)) < len(one_or_many(kernels)):
-        # They belong to a kernel that is passed over.
+        # These parameters belong to a kernel that shardplan does not plan.
         given.pop("key_value_params", None)
     return Rule(**given)
 
 
 def ignored_fields(constraints: Any) -> list[str]:
-    """What a subclass of `ParameterConstraints` sets, and no rule has."""
+    """The fields that a subclass of `ParameterConstraints` sets and that `Rule` lacks."""
     fields = _changed_fields(constraints) if dataclasses.is_dataclass(constraints) else {}
     return [name for name in fields if name not in Rule.model_fields]
 
@@ -246,13 +250,14 @@ def fields_set(rule: Rule) -> dict[str, Any]:
 
 
 def overlaid(rule: Rule, sources: Mapping[str, Rule]) -> Rule:
-    """`rule`, with each of these fields from its source."""
+    """A copy of `rule`, with each field in `sources` taken from the rule given for it."""
     result = rule.model_copy(update={name: getattr(one, name) for name, one in sources.items()})
     result._wildcard_types = sources.get("sharding_types", rule)._wildcard_types
     return result
 
 
 def named_types(rule: Rule) -> frozenset[ShardingType]:
+    """The sharding types that the rule names outright, and not through a wildcard."""
     kinds = frozenset(rule.sharding_types or ())
     return kinds and kinds.difference(rule._wildcard_types)
 
@@ -261,8 +266,8 @@ def apart_labels(rule: Rule) -> tuple[str, ...]:
     return tuple(dict.fromkeys(one_or_many(rule.apart) or ()))
 
 
-def _meaning(rule: Rule) -> tuple[Any, ...]:
-    """The order of types and kernels has none."""
+def _comparison_key(rule: Rule) -> tuple[Any, ...]:
+    """The key by which rules are compared. It ignores the order of types and kernels."""
     others = (item for item in fields_set(rule).items() if item[0] not in _CHOICES)
     return rule.shorthand, *others
 

@@ -76,13 +76,14 @@ def _fields_at(model: type[BaseModel], path: Sequence[int | str]) -> list[str]:
 
 
 def lower_name(value: Any) -> Any:
-    """Lets torchrec's enums stand for their names, with no need to import them."""
+    """Text or an enum's name in lower case, so that torchrec's enums work with no import."""
     if isinstance(value, Enum):
         value = value.name
     return value.strip().lower() if isinstance(value, str) else value
 
 
 def one_or_many(value: Any) -> Any:
+    """Wraps a single value in a tuple, and sorts a set. None and other collections pass."""
     if isinstance(value, set | frozenset):
         return sorted(value, key=str)  # A set's order differs between processes.
     return value if value is None or _is_collection(value) else (value,)

@@ -25,7 +25,7 @@ _MOST_CHARACTERS = 1000
 
 
 class Side(NamedTuple):
-    """What one side of the colon allows. `spelt` are those names that no wildcard stood for."""
+    """The `names` that one side of the colon allows. `spelt` are those not from a wildcard."""
 
     names: tuple[str, ...]
     spelt: tuple[str, ...]
@@ -36,7 +36,7 @@ class Side(NamedTuple):
 
 
 class Shorthand(NamedTuple):
-    """None stands for `*`."""
+    """A parsed `types:kernels`. A side is None if it is `*` or is left out."""
 
     types: Side | None
     kernels: Side | None
@@ -60,18 +60,18 @@ def parse(text: str) -> Shorthand:
 
 
 def canonical(types: Collection[str] | None, kernels: Collection[str] | None) -> str:
-    """Full names, once each and in one order."""
+    """The shorthand for these types and kernels: full names, once each, in a fixed order."""
     left = "|".join(name for name in SHARDING_TYPES if name in types) if types else "*"
     return f"{left}:{'|'.join(name for name in KERNELS if name in kernels)}" if kernels else left
 
 
 def expanded(token: str, known: Sequence[str]) -> list[str]:
-    """The names that a name, an alias or a wildcard stands for. None, if it is unknown."""
+    """The names that a name, an alias or a wildcard stands for. Empty if it is unknown."""
     return [name for name, _ in _expand(token.strip().lower(), known, ())]
 
 
 def wildcard_only(tokens: Sequence[str]) -> tuple[str, ...]:
-    """The sharding types that only wildcards among these names and aliases stand for."""
+    """The sharding types that these tokens match only through a wildcard."""
     found = [one for token in tokens for one in _expand(token.strip().lower(), SHARDING_TYPES, ())]
     return tuple(n for n in SHARDING_TYPES if (n, True) in found and (n, False) not in found)
 
@@ -93,6 +93,10 @@ def _side(text: str, offset: int, side: str, known: Sequence[str]) -> Side | Non
 
 
 def _expand(token: str, known: Sequence[str], via: tuple[str, ...]) -> Iterator[tuple[str, bool]]:
+    """Yields each name that the token stands for, and whether a wildcard matched it.
+
+    `via` holds the aliases that are being expanded, to stop a cycle.
+    """
     if token in known:
         yield token, False
     elif (value := _alias(token)) and token not in via:
@@ -110,6 +114,7 @@ def _alias(token: str) -> str | None:
 
 
 def _objection(token: str, column: int, known: Sequence[str]) -> str:
+    """Why the token is not a valid sharding type or kernel, with a remedy."""
     of_types = known is SHARDING_TYPES
     noun = "sharding type" if of_types else "kernel"
     if not token:

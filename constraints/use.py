@@ -27,7 +27,7 @@ Shorthands = Annotated[
 
 
 class Use(Frozen):
-    """A pair is allowed if any of the shorthands allows it."""
+    """The sharding types and kernels that a job may use: all that any of `pairs` allows."""
 
     pairs: Shorthands = ("*",)
     # False puts all tables in one sharding type.
@@ -55,12 +55,15 @@ class Use(Frozen):
         return allowed_by(self.pairs)
 
     def named_types(self) -> frozenset[ShardingType]:
-        """Only a name asks for an opt-in type."""
+        """The types named outright, not by a wildcard. An opt-in type is used only if named."""
         spelt = {name for text in self.pairs for name in getattr(parse(text).types, "spelt", ())}
         return frozenset(kind for kind in SHARDING_TYPES if kind in spelt - {*self.wildcard_types})
 
     def within(self, supported: Sequence[Pair], hardware: str) -> "Use":
-        """Spelt out in full names. Wildcards take what is supported, and names must be."""
+        """This `Use` narrowed to the `supported` pairs, and written in full names.
+
+        Raises `InputError` if a name, or all that one shorthand allows, is not supported.
+        """
         for text in self.pairs:
             sides = parse(text)
             left = [pair for pair in pairs_of(sides) if pair in supported]
@@ -76,7 +79,7 @@ class Use(Frozen):
 
 
 def read_use(given: Any) -> Use:
-    """From shorthand, a list of it, or a mapping of `Use`'s or a rule's fields."""
+    """Builds a `Use` from shorthand, a list of it, or a mapping of its or a rule's fields."""
     try:
         return Use.model_validate(given)
     except ValidationError as error:
@@ -88,7 +91,7 @@ def read_use(given: Any) -> Use:
 
 
 def use_of(pairs: Collection[Pair], mix_types: bool, named: Collection[str] = ()) -> Use:
-    """`named` are the types that the user spelt out."""
+    """A `Use` that allows exactly `pairs`. `named` are the types that the user spelt out."""
     unnamed = {kind for kind, _ in pairs}.difference(named)
     wild = tuple(kind for kind in SHARDING_TYPES if kind in unnamed)
     return Use(pairs=spelt_out(pairs), mix_types=mix_types, wildcard_types=wild)
@@ -99,6 +102,7 @@ def pairs_of(shorthand: Shorthand) -> list[Pair]:
 
 
 def pairs_among(types: Collection[str] | None, kernels: Collection[str] | None) -> list[Pair]:
+    """The valid pairs of these sharding types and kernels. None allows any."""
     return [(t, k) for t, k in PAIRS if t in (types or [t]) and k in (kernels or [k])]
 
 
@@ -108,7 +112,7 @@ def allowed_by(shorthands: Sequence[str]) -> tuple[Pair, ...]:
 
 
 def spelt_out(pairs: Collection[Pair]) -> tuple[str, ...]:
-    """One canonical shorthand for all types that have the same kernels."""
+    """The pairs as canonical shorthands, one for each set of types with the same kernels."""
     by_kernels: dict[tuple[str, ...], list[str]] = {}
     for kind in SHARDING_TYPES:
         if kernels := tuple(k for t, k in PAIRS if t == kind and (t, k) in pairs):
@@ -117,7 +121,7 @@ def spelt_out(pairs: Collection[Pair]) -> tuple[str, ...]:
 
 
 def _flat(given: Any) -> list[Any]:
-    """A YAML alias of a list, inside a list, nests."""
+    """Flattens nested lists into lower-case names. Lists nest where YAML aliases a list."""
     items = one_or_many(given) or ()
     if mapping := next((item for item in items if isinstance(item, Mapping)), None):
         raise ValueError(

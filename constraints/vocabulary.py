@@ -32,7 +32,8 @@ Optimizer = Literal[
 ]
 # TrainPipelineBase or none, TrainPipelineSparseDist, and PrefetchTrainPipelineSparseDist.
 Pipeline = Literal["base", "sparse_dist", "prefetch"]
-# Whose ranks are neighbours under 2D parallelism: those of a shard's replicas, or of a group.
+# Under 2D parallelism, "interleaved" puts a shard's replicas on neighbouring ranks, and "blocks"
+# gives each sharding group consecutive ranks.
 ReplicaLayout = Literal["interleaved", "blocks"]
 REPLICA_LAYOUTS: Final[tuple[ReplicaLayout, ...]] = get_args(ReplicaLayout)
 CostModel = Literal["auto", "torchrec"]
@@ -41,15 +42,18 @@ Objective = Literal["critical_path", "slowest_rank"]
 COST_MODELS: Final[tuple[CostModel, ...]] = get_args(CostModel)
 OBJECTIVES: Final[tuple[Objective, ...]] = get_args(Objective)
 SHARDING_TYPES: Final[tuple[ShardingType, ...]] = get_args(ShardingType)
-# Those that rules, `use` and profiles choose among. To them, `quant` is `fused`.
+# The kernels that rules, `use` and profiles choose among. They treat `quant` as `fused`.
 KERNELS: Final[tuple[Kernel, ...]] = tuple(one for one in get_args(Kernel) if one != "quant")
 INFERENCE_TYPES: Final = ("table_wise", "row_wise", "column_wise")
 _SHARDED_TYPES = tuple(kind for kind in SHARDING_TYPES if kind != "data_parallel")
 
 
 class KernelFacts(NamedTuple):
-    """A new kernel needs a name above, one of these, a speed in `planner.cost.time`, and its
-    limits in `planner.verify.tables`."""
+    """What a compute kernel does, and which sharding types and widths it can run.
+
+    A new kernel needs a name in `Kernel`, an entry in `KERNEL`, a speed in `planner.cost.time`, and
+    its limits in `planner.verify.tables`.
+    """
 
     sharding_types: tuple[ShardingType, ...] = _SHARDED_TYPES
     # Whether it updates the weights in its backward pass. If not, it returns a whole gradient.
@@ -96,14 +100,16 @@ UNPLANNED_KERNELS: Final = (
     "quant_uvm_caching",
 )
 
-# What the refused ones are. None can be built without CUDA and stores that FBGEMM's wheels lack.
+# Descriptions of the key-value kernels, for errors. None of these kernels can be built without CUDA
+# and stores that FBGEMM's wheels lack.
 STORE_KERNELS: Final = {
     "key_value": "a key-value table on SSD",
     "ssd_virtual_table": "a virtual table on SSD",
     "dram_virtual_table": "a virtual table in a DRAM key-value store",
     "dram_ssd_virtual_table": "a virtual table in DRAM and on SSD",
 }
-# Their updates use a mean or a norm over a row, which each column shard takes for itself.
+# Optimizers whose updates use a mean or a norm over a row, which each column shard computes over
+# its own columns only.
 ROW_COUPLED_OPTIMIZERS: Final = (
     "rowwise_adagrad",
     "partial_rowwise_adam",
@@ -111,9 +117,9 @@ ROW_COUPLED_OPTIMIZERS: Final = (
     "lamb",
     "lars_sgd",
 )
-# Those whose fused kernels run a batch size for each feature.
+# Optimizers whose fused kernels can run a different batch size for each feature.
 VARIABLE_BATCH_OPTIMIZERS: Final = ("sgd", "rowwise_adagrad", "adam")
-# Those that `make_optimizer` also gives to data_parallel tables.
+# Optimizers that `make_optimizer` can also apply to data_parallel tables.
 REPLICA_OPTIMIZERS: Final = ("sgd", "adagrad", "rowwise_adagrad", "adam")
 
 DTYPE_BYTES: Final = {"fp32": 4, "fp16": 2, "bf16": 2}
@@ -122,12 +128,15 @@ INTEGER_TYPES: Final = ("int8", "int4", "int2")
 
 
 def as_ruled(kernel: Kernel) -> Kernel:
-    """The name under which rules know a planned kernel."""
+    """The kernel's name in rules, which treat `quant` as `fused`."""
     return "fused" if kernel == "quant" else kernel
 
 
 def quant_width_step(dtype: str, device: Device) -> int:
-    """A quantised shard's row is whole bytes on a CPU, and whole 32-bit words on a GPU."""
+    """The number that a quantised shard's width must be a multiple of.
+
+    A row must be whole bytes on a CPU, and whole 32-bit words on a GPU.
+    """
     return max(1, (8 if device == "cpu" else 32) // WEIGHT_BITS[dtype])
 
 
@@ -136,10 +145,10 @@ def runs_on(kernel: Kernel, device: Device) -> bool:
 
 
 def plain_kernel(sharding_type: ShardingType) -> Kernel:
-    """The one that keeps a table of this type on its devices."""
+    """The kernel that runs this sharding type without offloading: `fused` or `dense`."""
     return next(kernel for kind, kernel in PAIRS if kind == sharding_type)
 
 
 def described_kernel(name: str) -> str:
-    """For a refusal, such as `'key_value', a key-value table on SSD`."""
+    """The kernel as errors name it, such as `'key_value', a key-value table on SSD`."""
     return f"{name!r}, {STORE_KERNELS[name]}" if name in STORE_KERNELS else repr(name)

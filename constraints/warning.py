@@ -11,11 +11,14 @@ _OWN_PACKAGES = ("planner", "constraints", "hardware_profiles", "contextlib")
 
 
 class Remark(str):
-    """A warning that concerns neither training nor a guess. It is only in `Plan.warnings`."""
+    """A warning that is only listed in `Plan.warnings`, and is not emitted.
+
+    It concerns neither training nor a guessed input.
+    """
 
 
 def warn(text: str) -> None:
-    """On the job's first rank alone. For what every rank finds."""
+    """Emits a `PlanningWarning` on rank 0 only. Use it for what every rank would report."""
     dist = sys.modules.get("torch.distributed")
     running = dist is not None and dist.is_available() and dist.is_initialized()
     if str(dist.get_rank() if dist and running else os.environ.get("RANK") or 0) == "0":
@@ -23,7 +26,7 @@ def warn(text: str) -> None:
 
 
 def warn_here(text: str) -> None:
-    """Attributed to the line of the user's code that called shardplan."""
+    """Emits a `PlanningWarning` on this rank, attributed to the user's calling line."""
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _OWN_PACKAGES:

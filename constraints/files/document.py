@@ -1,4 +1,4 @@
-"""Reads a YAML or JSON file into `Node`s, within limits that keep any file quick."""
+"""Reads a YAML or JSON file into `Node`s, with limits on size so that reading stays quick."""
 
 import json
 import os
@@ -30,7 +30,7 @@ _MOST_VALUES = 1_500_000
 _MOST_ALIASED_VALUES = 200_000
 _CHARACTERS_PER_VALUE = 64
 _JSON_COMMENT = re.compile(r"^([ \t]*)/[/*]", re.MULTILINE)
-# After a colon, before a comment or at a line's end. YAML allows them, and ruamel does not.
+# Tabs after a colon, before a comment or at a line's end. YAML allows them, and ruamel does not.
 _HARMLESS_TABS = re.compile(r"(?<=:)[ \t]+|(?<![ \t])[ \t]+(?=#|$)", re.MULTILINE)
 _NO_TAG, _TEXT_TAG = "untagged", "tag:yaml.org,2002:str"
 _TAGS = (
@@ -40,7 +40,10 @@ _TAGS = (
 
 
 def read_document(path: str | os.PathLike[str], errors: ErrorList, most_mib: float = 32) -> Node:
-    """Raises where reading cannot go on. Adds to `errors` what it can read past."""
+    """Parses a YAML or JSON file, and returns its root.
+
+    Errors that do not stop the parsing, such as a duplicate key, go to `errors`. Others are raised.
+    """
     text = read_text(path, most_mib).replace("\r\n", "\n").replace("\r", "\n")
     root, found = _parse(text, os.fspath(path))
     for node, cause in found:
@@ -48,10 +51,14 @@ def read_document(path: str | os.PathLike[str], errors: ErrorList, most_mib: flo
     return root
 
 
-# A file is read once to tell a job from tables, and again for its content.
+# Cached, because a file is read once to tell a job from tables, and again for its content.
 @lru_cache(maxsize=1)
 def _parse(text: str, source: str) -> tuple[Node, list[tuple[Node, str]]]:
-    """JSON is YAML, but ruamel reads it slowly, and refuses its tabs and surrogate pairs."""
+    """The root of the document, and the errors that did not stop the parsing.
+
+    JSON is tried first. It is YAML too, but ruamel is slow, and refuses JSON's tabs and surrogate
+    pairs.
+    """
     meant, broken = source.lower().endswith(SUFFIXES[2:]), None
     if meant and (comment := _JSON_COMMENT.search(text)):
         raise _Document(text, source).refusal(comment.end(1), "JSON has no comments. Remove it.")
@@ -70,7 +77,7 @@ def _parse(text: str, source: str) -> tuple[Node, list[tuple[Node, str]]]:
 
 
 class _Untyped(VersionedResolver):
-    """Leaves it to each field's reader what a scalar is."""
+    """Leaves scalars untyped, so that each field's reader decides whether one is a number."""
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Tag:
         return Tag(suffix=_NO_TAG)
@@ -86,7 +93,7 @@ class _Document:
         self._seen: set[int] = set()
 
     def as_json(self) -> Node:
-        """One value, or a list of those that each have a line."""
+        """Parses the text as one JSON value or, as JSON Lines, into a list of values."""
         values = [self._json(m.start(), 1) for m in self._json_starts()]
         return values[0][0] if len(values) == 1 else self._node([n for n, _ in values], 0)
 
@@ -108,7 +115,7 @@ class _Document:
             mark: Any = error.problem_mark
             raise self.refusal(mark.index, _explained(error, self._text)) from None
         except (AssertionError, ValueError, OverflowError) as error:
-            # ruamel's own answer to an unknown %YAML version, or to an escape beyond Unicode.
+            # ruamel raises these for an unknown %YAML version, or an escape beyond Unicode.
             raise InputError(f"{self._source}: not valid YAML: {error}.") from None
         filled = [(node, tree) for tree in trees if not (node := self._yaml(tree, ())).is_null]
         if len(filled) > 1:
@@ -136,7 +143,10 @@ class _Document:
             yield next(re.finditer(r"\S", self._text))
 
     def _json(self, at: int, depth: int) -> tuple[Node, int]:
-        """The value that starts there, and its end. json's parsers call back for each child."""
+        """The JSON value that starts at the offset `at`, and the offset where it ends.
+
+        json's parsers call `child` for each item, which is how items get their positions.
+        """
         text, children, end = self._text, list[Node](), at
 
         def child(_: str, start: int) -> tuple[None, int]:
@@ -202,6 +212,7 @@ class _Document:
             raise self.refusal(at, _TOO_DEEP)
 
     def _mapping(self, children: list[Node]) -> dict[str, Node]:
+        """A dict from alternating keys and values, with YAML's `<<` merges applied."""
         own: dict[str, Node] = {}
         merged: dict[str, Node] = {}
         for key, value in zip(children[::2], children[1::2], strict=True):
@@ -225,6 +236,7 @@ class _Document:
 
 
 def _explained(error: Any, text: str) -> str:
+    """The likely cause of a YAML syntax error, with a remedy."""
     *above, line = text.split("\n")[: error.problem_mark.line + 1]
     if line.startswith("```"):
         return "a Markdown fence. Remove the lines of backticks."

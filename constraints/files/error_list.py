@@ -36,7 +36,7 @@ class ErrorList:
         return len(self._found)
 
     def add(self, where: Node | str, cause: str, field: str = "") -> None:
-        """`where` is a value of a document, or text such as `line 3`."""
+        """Records an error. `where` is a node of a document, or text such as `line 3`."""
         if isinstance(where, str):
             number = re.match(r"\w+ (\d+)", where)
             order = (int(number[1]) if number else 0, 0)
@@ -47,7 +47,7 @@ class ErrorList:
         self._found.setdefault((where, field, cause), order)
 
     def build(self, model: type[_Model], node: Node, fields: Mapping[str, Any]) -> _Model | None:
-        """The model, or None with each of its faults placed at the value that caused it."""
+        """Builds `model` from `fields`, or records each error at its value and returns None."""
         built, sentences = validated(model, fields)
         for sentence in sentences:
             path, colon, cause = sentence.partition(": ")
@@ -58,12 +58,15 @@ class ErrorList:
         return built
 
     def error(self) -> InputError:
-        """Many faults are grouped by kind, so that a common one cannot hide a rare one."""
+        """One `InputError` that lists all recorded errors, in the order of the file.
+
+        If there are many, they are grouped by kind, so that a common one cannot hide a rare one.
+        """
         kinds: dict[Any, list[tuple[str, str, str]]] = {}
         for fault in sorted(self._found, key=self._found.__getitem__):
             kind = _PARTICULARS.sub("", fault[1]), _PARTICULARS.sub("", fault[2][:300])
             kinds.setdefault(fault if len(self) <= _MOST_UNGROUPED else kind, []).append(fault)
-        items = [_with_its_like(errors) for errors in kinds.values()]
+        items = [_with_other_places(errors) for errors in kinds.values()]
         if len(items) == 1:
             return InputError(f"{self.source}: {items[0]}")
         bullets = ["  - " + item.replace("\n", "\n  ") for item in items]
@@ -71,7 +74,10 @@ class ErrorList:
 
 
 def validated(model: type[_Model], fields: Mapping[str, Any]) -> tuple[_Model | None, list[str]]:
-    """The model, or a sentence for each fault. Its own constructor would join and cut them."""
+    """Builds `model` from `fields`. Returns it, or None and a sentence for each error.
+
+    It bypasses the model's own constructor, which would join the sentences and drop some.
+    """
     built = model.__new__(model)
     try:
         BaseModel.__init__(built, **fields)
@@ -80,7 +86,8 @@ def validated(model: type[_Model], fields: Mapping[str, Any]) -> tuple[_Model | 
     return built, []
 
 
-def _with_its_like(errors: list[tuple[str, str, str]]) -> str:
+def _with_other_places(errors: list[tuple[str, str, str]]) -> str:
+    """The first error in full, followed by the places of the others of its kind."""
     first, *others = errors
     sentence = ": ".join(filter(None, first))
     if not others:

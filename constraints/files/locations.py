@@ -5,7 +5,7 @@ from typing import Any
 
 
 class PlacedMapping(dict[str, Any]):
-    """`places` holds, for each key, text such as `job.yaml, line 12`."""
+    """A dict whose `places` say where each key was written, such as `job.yaml, line 12`."""
 
     def __init__(self, items: Mapping[str, Any], places: Mapping[str, str]) -> None:
         super().__init__(items)
@@ -13,7 +13,7 @@ class PlacedMapping(dict[str, Any]):
 
 
 class PlacedList(list[Any]):
-    """`place` is that of the whole list."""
+    """A list whose `place` says where the whole list was written."""
 
     def __init__(self, items: list[Any], place: str) -> None:
         super().__init__(items)
@@ -21,7 +21,10 @@ class PlacedList(list[Any]):
 
 
 def place_of(value: Any, key: str | None = None) -> str:
-    """Of a key of a mapping, or of a list. Empty for values that come from no file."""
+    """Where a list, or a mapping's `key` (by default its first), was written.
+
+    Empty for values that come from no file.
+    """
     if isinstance(value, PlacedMapping):
         return value.places.get(key or next(iter(value), ""), "")
     return value.place if isinstance(value, PlacedList) else ""

@@ -5,7 +5,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
-# YAML 1.2, in which `no` and `NA` are text.
+# The nulls and booleans of YAML 1.2, in which `no` and `NA` are text.
 _WORDS = {
     **dict.fromkeys(("", "~", "null", "Null", "NULL")),
     **dict.fromkeys(("true", "True", "TRUE"), True),
@@ -20,19 +20,22 @@ _LONGEST_NUMBER = 100
 
 @dataclass(frozen=True, slots=True)
 class Node:
-    """A scalar stays text until its reader says what it wants, so `007` can be a name."""
+    """A scalar, list or mapping of a document, with its position in the file.
+
+    A scalar stays text until its reader converts it, so that `007` can be a name.
+    """
 
     value: "str | list[Node] | dict[str, Node]"
     source: str
     line: int
     column: int
     quoted: bool = False
-    # Where the key is, for a value of a mapping.
+    # For a value of a mapping: the line and column of its key.
     key_at: tuple[int, int] | None = None
 
     @property
     def place(self) -> str:
-        """The file and line of the key, or of the value where there is none."""
+        """The file and line of this value's key, or of the value itself if it has no key."""
         return f"{self.source}, line {self.key_at[0] if self.key_at else self.line}"
 
     @property
@@ -45,11 +48,11 @@ class Node:
 
     @property
     def mapping(self) -> "dict[str, Node]":
-        """Empty for a list or a scalar."""
+        """The children by key. Empty for a list or a scalar."""
         return self.value if isinstance(self.value, dict) else {}
 
     def data(self, names: Container[str] = (), as_written: bool = False) -> Any:
-        """Plain Python values. Scalars under a key that is in `names` stay as written."""
+        """Converts to plain Python values. Scalars under a key in `names` stay text."""
         if isinstance(self.value, dict):
             return {
                 key: node.data(names, as_written or key in names)
@@ -62,7 +65,7 @@ class Node:
         return self.value if self.quoted or as_written else _typed(self.value)
 
     def nearest(self, path: str) -> "Node":
-        """The deepest value on a path such as `supported.pairs.0`."""
+        """The node at a path such as `supported.pairs.0`, or the deepest one that exists."""
         step, _, rest = path.partition(".")
         items = self.value if isinstance(self.value, list) else []
         children = self.mapping or {str(index): node for index, node in enumerate(items)}

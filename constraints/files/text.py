@@ -24,7 +24,7 @@ def read_bytes(path: str | os.PathLike[str], most_mib: float) -> bytes:
 
 
 def read_text(path: str | os.PathLike[str], most_mib: float) -> str:
-    """By its byte order mark, or else as UTF-8 or as what Windows saves."""
+    """Reads a file, and decodes it by its byte order mark, or else as UTF-8 or Windows-1252."""
     name, content = os.fspath(path), read_bytes(path, most_mib)
     if not content:
         return ""
