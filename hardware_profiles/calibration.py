@@ -1,4 +1,4 @@
-"""Coefficients that were fitted to a clock. docs/calibration.md describes them."""
+"""Coefficients that were fitted to measured times. docs/calibration.md describes them."""
 
 from typing import Annotated, Final, Literal, get_args
 
@@ -14,7 +14,7 @@ Efficiency = Annotated[float, Field(ge=1e-6, le=1e6), NoBool]
 
 
 class FitError(Frozen):
-    """Relative errors, on points that the fit had not seen."""
+    """The relative errors of a fit, on measurements that were held out of it."""
 
     points: Count
     median: Amount
@@ -22,14 +22,14 @@ class FitError(Frozen):
 
 
 class Link(Frozen):
-    """A collective takes its latency, plus its bytes at this share of the link's speed."""
+    """The cost of one collective: a latency, plus its bytes at a share of the link's speed."""
 
     latency_us: Amount = 0.0
     efficiency: Efficiency = 1.0
 
 
 class Links(Frozen):
-    """The collectives of one group of ranks: over the network if it has several hosts."""
+    """The cost of each collective in one group of ranks, over the network if it spans hosts."""
 
     world_size: Count
     hosts: Count = 1
@@ -37,16 +37,20 @@ class Links(Frozen):
     reduce_scatter: Link = Link()
     all_gather: Link = Link()
     all_reduce: Link = Link()
-    # The speed that the efficiencies are shares of, where the profile's does not matter: gloo
-    # within a host is limited by the processors.
+    # If set, the efficiencies are shares of this speed and not of the profile's. Within a host,
+    # gloo is limited by the processors and not by a link.
     bandwidth: Annotated[float, Field(gt=0), NoBool] | None = None
     error: FitError | None = None
 
 
 class Network(Frozen):
-    """With it, `Links` are those within a host, and only what leaves one crosses the network."""
+    """The cost of traffic between hosts.
 
-    # Of an all-to-all.
+    If a calibration has one, its `Links` describe traffic within a host, and only the bytes that
+    leave a host cross the network.
+    """
+
+    # An all-to-all's latency: a fixed part, and a part for each host.
     latency_us: Amount = 0.0
     latency_us_per_host: Amount = 0.0
     efficiency: Efficiency = 1.0
@@ -86,7 +90,7 @@ class Terms(Frozen):
     row_state: Amount = 0.0
     half_update: Amount = 0.0
     dense_gradient: Amount = 0.0
-    # A shard's communication, beside the time on the links.
+    # A shard's communication, apart from the time on the links.
     sent_shard: Amount = 0.0
     sent_bag: Amount = 0.0
     sent_id: Amount = 0.0
@@ -105,32 +109,33 @@ class Terms(Frozen):
 
 
 class Steps(Frozen):
-    """Fitted to training steps. It takes the place of torchrec's formulas for the device."""
+    """A time model fitted to training steps, which replaces torchrec's formulas for a device."""
 
     ns: Terms
-    # Where the terms hold. A shard's terms are scaled from it to its own device's.
+    # The memory bandwidth at which the terms hold. They are scaled to that of each shard's device.
     memory_bandwidth: Annotated[float, Field(gt=0), NoBool] | None = None
-    # With it, an offloaded shard pays for the distinct rows that cross the link to its host.
+    # If set, an offloaded shard pays for the distinct rows that cross the link to its host.
     host_link_efficiency: Efficiency | None = None
     # Ranks that share processors slow each other: each pays this share of the mean rank's time.
     contention: Annotated[float, Field(ge=0, le=100), NoBool] = 0.0
-    # The gain that a further sharding type must show. Defaults to half the median error.
+    # The share of the step that one more sharding type must save. Defaults to half the median
+    # error, up to 10%.
     margin: Annotated[float, Field(ge=0, le=1), NoBool] | None = None
     error: FitError | None = None
     lookup_error: FitError | None = None
 
 
 class Calibration(Frozen):
-    # What was timed, so that a profile for another device cannot inherit it.
+    # The kind of device that was timed, so that a profile for another kind cannot inherit this.
     device: DeviceName | None = None
-    # Set by hand: what each sharding type in use costs every rank, beside all the rest.
+    # Set by hand: an extra time that every rank pays for each sharding type in use.
     type_ms: Amount = 0.0
     links: tuple[Links, ...] = ()
     network: Network | None = None
     steps: Steps | None = None
 
     def links_for(self, world_size: int, hosts: int) -> Links:
-        """Those of the most similar group, or else ideal ones."""
+        """The `Links` of the most similar group of ranks, or ideal ones if there are none."""
 
         def distance(links: Links) -> tuple[bool, float]:
             ratio = links.world_size / world_size

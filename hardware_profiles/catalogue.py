@@ -27,7 +27,7 @@ def profile_names() -> list[str]:
 
 
 def load_profile(name_or_path: str | os.PathLike[str]) -> Profile:
-    """A built-in profile such as `"a100-80gb"`, that of a file, or `"auto"` for this machine."""
+    """Loads a built-in profile such as `"a100-80gb"`, a file, or `"auto"` for this machine."""
     if not isinstance(name_or_path, str | os.PathLike):
         raise InputError(
             f"A {type(name_or_path).__name__} is not hardware. Give a profile's name or file, "
@@ -37,7 +37,7 @@ def load_profile(name_or_path: str | os.PathLike[str]) -> Profile:
 
 
 def find_profile(given: str, folder: Path, files: list[Path]) -> Profile:
-    """A path starts from `folder`. Adds to `files` each one that it reads."""
+    """Loads a profile by name, or by a path relative to `folder`. Adds files read to `files`."""
     path = _file_of(given, folder)
     if path is None:
         fields = _detected()
@@ -57,7 +57,10 @@ def find_profile(given: str, folder: Path, files: list[Path]) -> Profile:
 
 
 def profile_of(node: Node, name: str, errors: ErrorList, files: list[Path]) -> Profile | None:
-    """From a mapping of a document, with `name` as its default. None if it has faults."""
+    """Builds a profile from a document's mapping, or adds to `errors` and returns None.
+
+    `name` is used if the mapping has none.
+    """
     before = len(errors)
     layers, fields = _chain(node, errors, files)
     placed: dict[str, Node] = {}
@@ -67,7 +70,7 @@ def profile_of(node: Node, name: str, errors: ErrorList, files: list[Path]) -> P
     fields.pop("extends", None)
     fields["name"] = node.mapping["name"].data(as_written=True) if "name" in node.mapping else name
     if len(errors) > before and (not layers or "extends" in layers[-1].mapping):
-        # The base is lost, so that only what is written can be judged.
+        # The extended profile could not be read. A stand-in lets the written fields be checked.
         stand_in = load_profile("cpu" if fields.get("device") == "cpu" else "h100")
         fields = _merged(dict(stand_in), fields)
     profile = errors.build(Profile, replace(node, value=placed), fields)
@@ -75,7 +78,7 @@ def profile_of(node: Node, name: str, errors: ErrorList, files: list[Path]) -> P
 
 
 def _chain(node: Node, errors: ErrorList, files: list[Path]) -> tuple[list[Node], dict[str, Any]]:
-    """The mapping and those that it extends, and this machine's fields if the last asks."""
+    """The mapping and those that it extends, and this machine's fields if one extends `auto`."""
     layers: list[Node] = []
     while isinstance(node.value, dict):
         layers.append(node)
@@ -106,7 +109,7 @@ def _refuse_cycle(chain: list[str]) -> None:
 
 
 def _file_of(given: str, folder: Path) -> Path | None:
-    """None for this machine."""
+    """The file of a built-in profile's name or of a path. None for `auto`."""
     if given.lower() in profile_names():
         return DATA / f"{given.lower()}.yaml"
     path = path_from(folder, given)
@@ -122,7 +125,7 @@ def _file_of(given: str, folder: Path) -> Path | None:
 
 
 def path_from(folder: Path, given: str) -> Path:
-    """A path as a file gives it, perhaps with `~` or with Windows' backslashes."""
+    """Resolves a path relative to `folder`. It may have `~/` or Windows' backslashes."""
     if os.path.exists(folder / given):
         return folder / given
     path = given.replace("\\", "/")
@@ -149,7 +152,7 @@ def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 
 
 def _merged_nodes(base: dict[str, Node], over: dict[str, Node]) -> dict[str, Node]:
-    """Where each merged field was written."""
+    """Merges nodes as `_merged` merges values, so that errors can point to each field."""
     nested = {
         key: replace(node, value=_merged_nodes(base[key].mapping, node.mapping))
         for key, node in over.items()

@@ -14,13 +14,14 @@ DATA = Path(__file__).parent / "data"
 
 _ROOT = Path("/")
 _MOST_SECONDS = 30
-# Exit codes: no device was found; no driver is loaded, as in a CUDA image on a CPU machine.
+# nvidia-smi's exit codes for no device, and for no driver (as in a CUDA image on a CPU machine).
 _NO_NVIDIA_DEVICES = (6, 9)
 _NVIDIA_SMI = ("nvidia-smi", "--query-gpu=uuid,name,memory.total", "--format=csv,noheader,nounits")
 _ROCM_SMI = ("rocm-smi", "--showproductname", "--showmeminfo", "vram", "--json")
-# Accelerators that must not be mistaken for a machine with none.
+# Tools of accelerators that cannot be read. A machine with one must not pass for CPU-only.
 _UNREAD_TOOLS = ("npu-smi", "amd-smi", "xpu-smi", "hl-smi")
-# By a word of the GPU's name. A name with none of _FORMS is an SXM part, or has only one form.
+# Built-in profiles by a word of the GPU's name. A name with none of _FORMS is an SXM part, or has
+# only one form.
 _MODELS = {"v100": "v100-32gb", "v100s": "v100-32gb", "a100": "a100-80gb"} | {
     name: name for name in ("h100", "h200", "b200", "l4", "l40s", "mi300x")
 }
@@ -35,7 +36,7 @@ class _Gpu(NamedTuple):
 
 
 def this_machine() -> tuple[str | None, dict[str, Any]]:
-    """The built-in profile that has its speeds, if any, and the fields that were read."""
+    """The built-in profile with this machine's speeds, if any, and the detected fields."""
     gpus = _nvidia_gpus() or _amd_gpus()
     fields: dict[str, Any] = {"host_memory": host_memory()}
     if not gpus:
@@ -63,7 +64,10 @@ def this_machine() -> tuple[str | None, dict[str, Any]]:
 
 
 def _profile_of(name: str, memory: int) -> str | None:
-    """None for a PCIe card without a profile of its own, since it lacks the SXM part's links."""
+    """The name of the built-in profile for this GPU, or None if there is none.
+
+    A PCIe card never takes the SXM part's profile, since it lacks that part's links.
+    """
     words = re.findall(r"[a-z0-9]+", name.lower())
     model = next((_MODELS[word] for word in words if word in _MODELS), "")
     if model == "a100-80gb" and memory < 60 * 2**30:
@@ -105,7 +109,10 @@ def _amd_gpus() -> list[_Gpu]:
 
 
 def _visible(gpus: list[_Gpu], variable: str) -> list[_Gpu]:
-    """As the driver does: by index or by the start of a UUID, up to the first invalid entry."""
+    """The GPUs that a variable such as CUDA_VISIBLE_DEVICES leaves visible.
+
+    As in the driver, entries are indices or the starts of UUIDs, up to the first invalid one.
+    """
     if variable not in os.environ:
         return gpus
     chosen: dict[int, _Gpu] = {}
@@ -142,17 +149,18 @@ def _output(command: tuple[str, ...]) -> str:
 
 
 def host_memory() -> int:
+    """This host's bytes of memory, within its cgroup's limit, rounded down to whole GiB."""
     try:
         physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     except (AttributeError, ValueError, OSError):
         raise _failure("this system does not report its memory") from None
     memory = min([physical, *_cgroup_limits()])
-    # Like hosts differ by a few pages, and must still make the same plan.
+    # Hosts of one model differ by a few pages, and must still make the same plan.
     return memory - memory % 2**30 or memory
 
 
 def _cgroup_limits() -> list[int]:
-    """Of this process's group and of each above it, under cgroup v2 and v1."""
+    """The memory limits of this process's cgroup and its ancestors, under cgroup v2 and v1."""
     mount = _ROOT / "sys/fs/cgroup"
     limits = []
     for line in _content(_ROOT / "proc/self/cgroup").splitlines():

@@ -19,14 +19,17 @@ Speed = Annotated[float, Field(ge=_LEAST_SPEED, le=1e18), NoBool, BeforeValidato
 
 
 class Profile(Declared):
-    """Sizes are bytes and speeds are bytes a second for one device, or text with a unit."""
+    """One kind of device, with its host and links.
+
+    Sizes are bytes and speeds are bytes a second for one device. Either may be text with a unit.
+    """
 
     name: str = Field(min_length=1)
     device: DeviceName = "cuda"
     device_memory: Size = 0
     host_memory: Size
     devices_per_host: Count = 8
-    # The hosts of one NVLink domain, among which `intra_host_bandwidth` holds.
+    # The number of hosts in one NVLink domain, among which `intra_host_bandwidth` holds.
     pod_size: Count = 1
     memory_bandwidth: Speed
     host_link_bandwidth: Speed = 32e9

@@ -56,7 +56,7 @@ class Supported(Frozen):
     @field_validator("pairs")
     @classmethod
     def _in_full_names(cls, pairs: tuple[str, ...]) -> tuple[str, ...]:
-        """Plans store these, and must open where a user's aliases are unknown."""
+        """Expands aliases, since plans store the pairs and must open without those aliases."""
         allowed = allowed_by(pairs)
         return ("*",) if allowed == PAIRS else spelt_out(allowed)
 

@@ -1,4 +1,4 @@
-"""A profile as the text of a YAML file that stands alone."""
+"""Writes a profile as a self-contained YAML file."""
 
 import io
 from typing import Any
@@ -10,7 +10,7 @@ from hardware_profiles.units import parse_size, parse_speed
 
 
 def profile_text(profile: Profile) -> str:
-    """Without its name, which a file takes from its own."""
+    """The profile as YAML. Its name is left out, since a profile is named after its file."""
     fields = profile.model_dump(mode="json", exclude_defaults=True, exclude={"name"})
     return yaml_text({"device": profile.device} | {k: _with_unit(k, v) for k, v in fields.items()})
 
@@ -24,7 +24,7 @@ def yaml_text(fields: dict[str, Any]) -> str:
 
 
 def _with_unit(field: str, value: Any) -> Any:
-    """Where that loses nothing."""
+    """A size or speed as text with a unit, if that is exact. Otherwise the value unchanged."""
     if field.endswith("_memory") and parse_size(text := f"{value // 2**30}GiB") == value:
         return text
     if field.endswith("_bandwidth"):

@@ -11,7 +11,7 @@ _FOLDER = Path(__file__).parent
 
 
 def with_defaults(own: Calibration | None, device: Device, hosts: int) -> Calibration | None:
-    """The parts that a profile's calibration has, and the device's defaults for the rest."""
+    """A profile's own calibration, with its missing parts taken from the device's defaults."""
     default = _fitted(device) if device in ("cuda", "cpu") else None
     if default is None or own is None:
         return own or default
