@@ -36,10 +36,10 @@ from planner.problem.release import Release
 # A table can have a shard on every rank, and each shard takes about 250 bytes to verify.
 _MOST_TABLES, _MOST_TABLE_RANKS = 50_000, 20_000_000
 
-# As in torchrec's HeuristicalStorageReservation.
+# Copies of the dense parameters to reserve, as in torchrec's HeuristicalStorageReservation.
 DENSE_PARAMETER_COPIES = 6
 _ENOUGH_TIMED_PLANS, _ROUGH_FIT = 120, 0.3
-# docs/cost-model.md says why.
+# For a table that states no pooling factor. docs/cost-model.md explains the value.
 ASSUMED_POOLING_FACTOR = 16.0
 _FIGURES = [name for name in Profile.model_fields if name.endswith(("_memory", "_bandwidth"))]
 
@@ -62,7 +62,7 @@ class Inventory:
 
 
 def cluster_of(profiles: Sequence[Profile], world_size: int, local_world_size: int) -> Cluster:
-    """`profiles` has one item for all hosts, or one for each."""
+    """Builds a `Cluster` from one profile for all hosts, or from one for each host."""
     devices = sorted({profile.device for profile in profiles})
     if len(devices) > 1:
         mixed = "CPUs and GPUs" if devices == ["cpu", "cuda"] else f"the devices {some_of(devices)}"
@@ -93,7 +93,7 @@ def cluster_of(profiles: Sequence[Profile], world_size: int, local_world_size: i
 
 
 def name_of(profile: Profile) -> str:
-    """A built-in profile's bare name stands for its own memory and speeds."""
+    """The profile's name, with `-altered` if its memory or speeds differ from the built-in's."""
     stock = _built_in(profile.name) or profile
     same = all(getattr(profile, name) == getattr(stock, name) for name in _FIGURES)
     return profile.name if same else f"{profile.name}-altered"
@@ -116,7 +116,7 @@ def _calibration(profiles: Sequence[Profile]) -> Calibration | None:
 
 def _calibration_warnings(cluster: Cluster) -> Iterator[str]:
     calibration, group = cluster.calibration, (cluster.world_size, cluster.hosts)
-    # One with a network is made to extend to any group, as the defaults are.
+    # A calibration with a network model extends to any group of ranks, as the defaults do.
     if calibration is None or calibration.network:
         return
     made_on = calibration.links_for(*group)
@@ -135,7 +135,7 @@ def _calibration_warnings(cluster: Cluster) -> Iterator[str]:
 
 
 def _default_use(profiles: Sequence[Profile]) -> Use | None:
-    """What all hosts support, and use by default."""
+    """The `use` that all hosts' profiles support and allow. None if no profile sets one."""
     lists = [allowed_by(pairs) for pairs in {p.supported.pairs for p in profiles}]
     uses = {profile.use for profile in profiles if profile.use}
     lists += [use.allowed() for use in uses]
@@ -192,7 +192,7 @@ def problem_of(
         }
     keyed = matcher.read(constraints)
     if inventory.from_model and constraints:
-        keyed = tuple(_with_ones_judged(keyed, list(constraints.values())))
+        keyed = tuple(_without_filler_factors(keyed, list(constraints.values())))
     if faults := list(rule_faults(keyed, cluster, constraints)):
         raise InputError(bulleted("In constraints:", faults))
     rules = map(merged, matcher.sources(keyed))
@@ -251,10 +251,13 @@ def problem_of(
     return problem
 
 
-def _with_ones_judged(rules: Sequence[KeyedRule], given: Sequence[Any]) -> Iterator[KeyedRule]:
-    """torchrec wants a pooling factor for each feature, so its users write ones as a filler.
+def _without_filler_factors(
+    rules: Sequence[KeyedRule], given: Sequence[Any]
+) -> Iterator[KeyedRule]:
+    """The rules, with all-ones pooling factors unset where they are only placeholders.
 
-    Ones that they wrote beside other tables' real factors are taken to be real too.
+    torchrec wants a pooling factor for each feature, so its users write ones as a filler. Ones that
+    they wrote beside other tables' real factors are taken to be real too.
     """
     factors = [
         getattr(one, "pooling_factors", None) if is_dataclass(one) else None for one in given
@@ -277,7 +280,10 @@ def _with_ones_judged(rules: Sequence[KeyedRule], given: Sequence[Any]) -> Itera
 
 
 def _label_warnings(entries: Sequence[Entry]) -> list[str]:
-    """`apart="item"` reads like "apart from item", and is only a label."""
+    """Warns of an `apart` or `together` label that is the name of a table outside its group.
+
+    `apart="item"` reads like "apart from item", but is only a label.
+    """
     users: dict[tuple[str, str], list[Entry]] = defaultdict(list)
     for entry in entries:
         for label in apart_labels(entry.rule):

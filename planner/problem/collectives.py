@@ -1,4 +1,4 @@
-"""The collectives that carry a table's outputs, and what their codecs ask of a batch."""
+"""The collectives that carry a table's outputs, and the batch sizes that their codecs need."""
 
 import math
 
@@ -8,7 +8,7 @@ from planner.problem.traits import Traits
 
 
 def collectives_of(table: Traits, kind: ShardingType, cluster: Cluster) -> set[Collective]:
-    """Those that carry the table's outputs. torchrec skips one that has a single rank."""
+    """The collectives that carry the table's outputs. torchrec skips any with a single rank."""
     if kind == "data_parallel":
         return set()
     summed = cluster.span(kind) if kind in ROW_SPLIT_TYPES and not table.sequence else 1

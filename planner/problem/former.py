@@ -14,10 +14,12 @@ SavedState = Literal["none", "tables", "dense"]
 
 
 class FormerTable(NamedTuple):
-    # Its `blocks` may be given although its ranks imply them.
+    """How one table was sharded and trained before."""
+
+    # Its `blocks` may be set even where its ranks imply them.
     placement: Placement
     shape: tuple[int, int] | None
-    # Those that it may have trained under. Empty if that is unknown.
+    # The optimizers that it may have trained under. Empty if that is unknown.
     optimizers: tuple[Optimizer, ...] = ()
     # For a table with the dense kernel: whether `Plan.make_optimizer()` wrote its state, and not
     # a dense optimizer of the job's own. None if that is unknown.
@@ -25,9 +27,11 @@ class FormerTable(NamedTuple):
 
 
 class Former(NamedTuple):
-    # Text in place of a table says why that cannot be read.
+    """A job's earlier sharding, as read from a checkpoint, a log or a `ShardingPlan`."""
+
+    # A string in place of a table says why that table cannot be read.
     tables: Mapping[Key, FormerTable | str]
-    # What errors call it.
+    # The name by which errors refer to it.
     source: str = "previous"
     world_size: int | None = None
     local_world_size: int | None = None
@@ -43,10 +47,11 @@ class Checkpointed(Result):
 
 
 def paired(old: Iterable[Key], new: Sequence[Key]) -> dict[int, Key]:
-    """For the index of each new table, the old one that it is.
+    """Matches new tables to old ones. Returns the old key for each matched index of `new`.
 
-    Wrappers and checkpoints put names around a path, so tables match where one path holds the
-    other, the longest first. They also match by a name that each side has only once.
+    Wrappers and checkpoints put names around a module path, so tables of one name match where one
+    path contains the other, the longest first. They also match by a name that each side has only
+    once.
     """
     olds: dict[str, list[Key]] = {}
     news: dict[str, list[int]] = {}
@@ -67,7 +72,7 @@ def paired(old: Iterable[Key], new: Sequence[Key]) -> dict[int, Key]:
 
 
 def _likeness(one: str, other: str) -> tuple[int, ...]:
-    """Higher for paths that are more alike, and empty unless one holds the other."""
+    """A sort key that is higher for more similar paths. Empty unless one contains the other."""
     # torchrec's wrappers keep their collection under a private name.
     short, long = sorted(
         ([part for part in path.split(".") if part[:1] not in ("", "_")] for path in (one, other)),

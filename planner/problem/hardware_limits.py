@@ -1,4 +1,4 @@
-"""Holds a job to what its hardware supports."""
+"""Checks a job against what its hardware supports."""
 
 import re
 from collections import defaultdict
@@ -21,7 +21,10 @@ _REMEDIES = {
 
 
 def resolved_use(given: Any, cluster: Cluster) -> Use | None:
-    """The job's `use`, or else the profile's. None where it neither narrows nor names anything."""
+    """The job's `use`, narrowed to what the hardware supports, or else the profile's.
+
+    A `use` that restricts nothing and names no type becomes None.
+    """
     if given is None:
         return cluster.default_use
     supported = tuple(
@@ -39,6 +42,7 @@ def resolved_use(given: Any, cluster: Cluster) -> Use | None:
 def rule_faults(
     rules: Sequence[KeyedRule], cluster: Cluster, constraints: Mapping[str, Any] | None
 ) -> Iterator[str]:
+    """A message for each field, choice or rank in the rules that the hardware does not allow."""
     supported = cluster.supported_pairs()
     for keyed in rules:
         rule, name = keyed.rule, described_key(keyed.key, place_of(constraints, keyed.key))
@@ -63,6 +67,7 @@ def refused_fields(rule: Rule, cluster: Cluster) -> list[str]:
 
 
 def limit_faults(problem: Problem) -> list[str]:
+    """A message for each limit of the hardware's profiles that the job exceeds."""
     faults = (
         f"{problem.cluster.name!r} supports {fault}"
         for supported in problem.cluster.supported
@@ -100,7 +105,10 @@ def _beyond(problem: Problem, limits: Limits) -> Iterator[str]:
 
 
 def _as_class(characters: str) -> str:
-    """Only a rising range keeps its meaning, so that no text can break the expression."""
+    """Escapes characters and ranges such as `a-z` for a regular expression's `[...]`.
+
+    A falling range is taken literally, so that no text can break the expression.
+    """
     return "".join(
         f"{re.escape(part[0])}-{re.escape(part[2])}"
         if len(part) == 3 and part[0] <= part[2]

@@ -1,4 +1,4 @@
-"""The choices that harm a table's training where shardplan makes the plan and nothing else.
+"""The choices that harm a table's training when the job's own code applies the plan.
 
 `Plan.shard()` and `Plan.make_optimizer()` make a table start and step alike under every plan.
 After `CpSatPlanner`, the job's own `DistributedModelParallel` and optimizers do not.
@@ -14,7 +14,7 @@ from planner.problem.problem import Entry, Problem
 ZERO_RATE = "the dense optimizer trains a replica that a learning rate of 0 should freeze"
 # torchrec's planner makes no narrower column shards unless min_partition asks for them.
 _STOCK_NARROWEST = 128
-_TWINS = "ranks that share a seed start the column shards of a table as copies of each other"
+_SAME_SEED = "ranks that share a seed start the column shards of a table as copies of each other"
 _OWN_INIT = "a table's own init_fn runs on each shard, and sees the shard's shape"
 _NODE_GROUP = "DMPCollection drops the row shards of a host that lie beyond its node_group_size"
 
@@ -35,7 +35,10 @@ class Hazards(NamedTuple):
 def hazards_of(
     problem: Problem, entry: Entry, kernel_params: Mapping[str, Any], bytes_per_weight: int
 ) -> Hazards:
-    """`bytes_per_weight` includes the optimizer's state."""
+    """The table's hazards, which exist only in a training job with `problem.drop_in`.
+
+    `bytes_per_weight` includes the optimizer's state.
+    """
     if not problem.drop_in or problem.mode == "inference":
         return Hazards()
     table, cluster, replicas = entry.table, problem.cluster, None
@@ -45,7 +48,7 @@ def hazards_of(
         replicas = "an fp16 replica rounds its updates to nearest, and so loses the small ones"
     size = table.num_embeddings * table.embedding_dim * bytes_per_weight
     return Hazards(
-        column_shards=_OWN_INIT if entry.own_init else _TWINS,
+        column_shards=_OWN_INIT if entry.own_init else _SAME_SEED,
         row_shards=_OWN_INIT if entry.own_init else None,
         host_shards=_NODE_GROUP if problem.part_of_job else None,
         replicas=replicas,

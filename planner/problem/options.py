@@ -14,6 +14,8 @@ _MOST_SLOWDOWN = 1000
 
 
 class Policy(NamedTuple):
+    """What makes one plan better than another, and by what share it may slow the step."""
+
     name: PolicyName = "fastest"
     slowdown: float = 0.0
     # For "stable": the `Result` to stay close to, and whether its checkpoints must still load.
@@ -71,6 +73,7 @@ class SolveOptions(Declared):
 
 
 def policy_of(name: Any, slowdown: Any, previous: Any = None, keeps_state: Any = True) -> Policy:
+    """Validates the policy arguments of `plan()`, and fills in their defaults."""
     known = get_args(PolicyName)
     name = ("fastest" if previous is None else "stable") if name is None else lower_name(name)
     if not isinstance(name, str) or name not in known:
@@ -90,7 +93,7 @@ def policy_of(name: Any, slowdown: Any, previous: Any = None, keeps_state: Any =
 
 
 def slowdown_warnings(name: Any, slowdown: Any, policy: Policy) -> list[str]:
-    """For a `name` and a `slowdown` that are valid, and perhaps not what was meant."""
+    """Warns of a `slowdown` that is valid but probably a mistake: unused, or 5 meant as 5%."""
     if slowdown is not None and name is None and policy.name == "fastest":
         return ["slowdown has no effect without a policy. Choose 'headroom' or 'simple'."]
     if policy.name != "fastest" and policy.slowdown > 1 and "%" not in str(slowdown):
@@ -102,7 +105,7 @@ def slowdown_warnings(name: Any, slowdown: Any, policy: Policy) -> list[str]:
 
 
 def share_of(given: Any) -> float | None:
-    """Reads `0.05` or `"5%"`."""
+    """Reads `0.05` or `"5%"` as a float. Returns None for what is not a number."""
     with suppress(TypeError, ValueError):
         if isinstance(given, str) and given.strip().endswith("%"):
             return float(given.strip()[:-1]) / 100

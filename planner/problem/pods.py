@@ -1,4 +1,4 @@
-"""Hosts that share an NVLink domain. The planner and torchrec both take such a pod for one host."""
+"""Pods: hosts that share an NVLink domain. The planner and torchrec treat one as a single host."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +8,10 @@ from planner.problem.problem import Cluster, Speeds, for_each, one_if_equal
 
 
 def in_pods(cluster: Cluster, pod_size: int) -> Cluster:
-    """`pod_size` must divide the hosts. Every host of a pod counts as its weakest."""
+    """The cluster with every `pod_size` hosts merged into one, each counted as the weakest.
+
+    `pod_size` must divide the number of hosts.
+    """
     if pod_size == 1:
         return cluster
 
@@ -30,7 +33,7 @@ def in_pods(cluster: Cluster, pod_size: int) -> Cluster:
 
 
 def by_hosts(cluster: Cluster) -> Cluster:
-    """The real hosts, without their pods."""
+    """The cluster with its pods split back into real hosts."""
     size = cluster.pod_size
     if size == 1:
         return cluster
@@ -50,7 +53,10 @@ def by_hosts(cluster: Cluster) -> Cluster:
 
 
 def in_largest_pods(cluster: Cluster, most: int, warnings: list[str]) -> Cluster:
-    """torchrec needs pods of one size, so a job may have to leave part of each unused."""
+    """The cluster in the largest equal pods of up to `most` hosts.
+
+    torchrec needs pods of one size, so a job may have to leave part of each unused, with a warning.
+    """
     most = min(most, cluster.hosts)
     size = max(count for count in range(1, most + 1) if cluster.hosts % count == 0)
     if size != most:
@@ -67,5 +73,8 @@ def slowest(hosts: Sequence[Speeds]) -> Speeds:
 
 
 def _pooled_hosts(cluster: Cluster, pod_size: int) -> int:
-    """What a pod offloads is spread evenly over its hosts. CPU shards may all lie on one."""
+    """How many hosts' memory a pod can count on.
+
+    What a pod of GPUs offloads is spread evenly over its hosts. CPU shards may all lie on one.
+    """
     return 1 if cluster.device == "cpu" else pod_size

@@ -45,7 +45,7 @@ WireBytes = tuple[Annotated[int, Field(ge=1, le=8)], Annotated[int, Field(ge=1, 
 
 
 class Speeds(Frozen):
-    """Bytes a second, for each device of a host."""
+    """The bandwidths of each device of a host, in bytes a second."""
 
     memory: Speed
     host_link: Speed
@@ -59,12 +59,12 @@ class Replication(Frozen):
     count: Annotated[Ranks, Field(gt=1)]
     layout: ReplicaLayout
     sync_every: Count = 1
-    # The groups that share one host, or one pod.
+    # How many sharding groups share one host, or one pod.
     per_host: Ranks = 1
 
 
 class Cluster(Frozen):
-    """The ranks and their links. Each list holds one item for all, or one for each.
+    """The ranks and their links. Each list has one item for all ranks or hosts, or one for each.
 
     With a `pod_size` above 1, a "host" here is a pod of so many real ones, as it is to torchrec's
     `table_row_wise` and `grid_shard`. With `replication`, this is one sharding group, with its
@@ -86,7 +86,7 @@ class Cluster(Frozen):
     weighted_backward_multiplier: float = Field(default=1.0, ge=0, le=1000)
     # Also leave room for what torchrec's storage estimator counts and FBGEMM never allocates.
     torchrec_margin: bool = False
-    # Of every profile that differs from stock torchrec. All of them apply.
+    # The `supported` of each profile that differs from stock torchrec. All of them apply.
     supported: tuple[Supported, ...] = ()
     default_use: Use | None = None
     calibration: Calibration | None = None
@@ -120,7 +120,7 @@ class Cluster(Frozen):
 
     @property
     def host_ranks(self) -> int:
-        """The ranks of one real host."""
+        """The number of ranks on one real host, whatever the pods and sharding groups."""
         return self.local_world_size * self._groups_per_host // self.pod_size
 
     @property
@@ -161,13 +161,17 @@ class Cluster(Frozen):
 
 
 class Reserve(Frozen):
-    """`share` and `per_rank` are held back where ranks compute: on devices, or hosts for CPUs."""
+    """Memory that is held back from the tables.
+
+    `share` and `per_rank` (bytes) apply where ranks compute: on devices, or on hosts for CPUs.
+    """
 
     share: float = Field(default=0.0, ge=0, le=1)
     per_rank: int = Field(default=0, ge=0)
-    # Of the hosts of accelerators, for the system, the ranks' processes and their data loaders.
+    # The share of an accelerator's host kept for the system, the ranks' processes and data loaders.
     host_share: float = Field(default=RESERVED_SHARE, ge=0, le=1)
-    # Only in the default reserve, the rest of whose `per_rank` grows with the batch.
+    # The dense model's part of `per_rank`, whose rest grows with the batch. Only the default
+    # reserve sets it.
     dense_bytes: int | None = Field(default=None, ge=0)
 
 
@@ -185,7 +189,7 @@ class Sharder(Frozen):
     all_to_all_blocks: tuple[Count, Count] = (1, 1)
     # Whether the forward codec pads to such a multiple. It cannot in a variable batch.
     pads_blocks: bool = False
-    # Those that its codecs cannot run at all, on the device that was planned for.
+    # The collectives that its codecs cannot run at all, on the device that was planned for.
     broken_collectives: tuple[Collective, ...] = ()
     # False when these fields are not enough to build the sharder again.
     rebuildable: bool = True
@@ -218,7 +222,7 @@ class Entry(Frozen):
 
 
 class Problem(Frozen):
-    # Of one rank in training. In inference, of the one process that drives every device.
+    # The batch of one rank in training. In inference, that of the process that drives every device.
     batch_size: Count
     mode: Mode = "training"
     cluster: Cluster
@@ -233,23 +237,25 @@ class Problem(Frozen):
     pipeline: Pipeline | None = None
     # Whether features have batch sizes of their own. None leaves it to the rules' batch_sizes.
     variable_batch: bool | None = None
-    # As in torchrec's planner, min_partition gives the width of column shards, and is no floor.
+    # If True, min_partition is the width of column shards, as in torchrec's planner, and not a
+    # minimum.
     exact_partition: bool = False
-    # The job's own DistributedModelParallel and optimizers run the plan, and not Plan.shard().
+    # Whether the job's own DistributedModelParallel and optimizers run the plan, not Plan.shard().
     drop_in: bool = False
-    # The cluster is only some of the job's ranks, so it is taken for a DMPCollection's group.
+    # Whether the cluster is only some of the job's ranks, and so is taken for a sharding group of a
+    # DMPCollection.
     part_of_job: bool = False
-    # "calibration" is the cluster's, if it has one, and torchrec's formulas for all that it lacks.
-    # Plans of formats 1 and 2 have that. "auto" has filled the gaps with the device's defaults.
+    # "calibration" uses the cluster's calibration, if any, and torchrec's formulas for all that it
+    # lacks. Plans of formats 1 and 2 have that. "auto" fills the gaps with the device's defaults.
     cost_model: Literal["auto", "torchrec", "calibration"] = "calibration"
     # How ranks' times make a step. Plans of formats 1 to 3 have the default.
     objective: Objective = "slowest_rank"
-    # The ids a sample that a table is timed for if nobody gave its pooling factor.
+    # The ids per sample that time estimates assume for a table with no stated pooling factor.
     assumed_pooling_factor: float = Field(default=1.0, ge=1, le=1e6)
-    # As it was given, so that it can be held back on other hardware. `cluster` has the bytes.
+    # The reserve as given, so that it can be applied to other hardware. `cluster` has the bytes.
     reserve: Reserve | None = None
     use: Use | None = None
-    # The user's own rules, in order. Each entry holds what they come to for its table.
+    # The user's own rules, in order. Each entry holds the merged rule for its table.
     rules: tuple[KeyedRule, ...] = ()
     entries: tuple[Entry, ...] = Field(min_length=1)
 
@@ -261,7 +267,11 @@ class Problem(Frozen):
 
     @property
     def has_variable_batch(self) -> bool:
-        """As stated, or else whether a table has its own batch sizes and could train on them."""
+        """Whether features have batch sizes of their own.
+
+        Unless `variable_batch` says, that is so if a table's rule gives it other batch sizes and
+        its optimizer can train on them.
+        """
         if self.variable_batch is None:
             return any(
                 self.has_own_batch_sizes(entry)
@@ -279,6 +289,7 @@ class Problem(Frozen):
 
     @property
     def use_names_types(self) -> bool:
+        """Whether the job leaves out some sharding type, or must keep to a single one."""
         types = {kind for kind, _ in (self.use.allowed() if self.use else PAIRS)}
         return len(types) < len(SHARDING_TYPES) or not self.mixes_types
 
@@ -302,7 +313,10 @@ def matcher_of(entries: Sequence[Entry]) -> Matcher:
 
 
 def overflowing_reserves(cluster: Cluster) -> Iterator[tuple[str, int, int]]:
-    """The worst device and host whose reserve exceeds their memory, each with both sizes."""
+    """Finds the device and the host whose reserves most exceed their memory, if any do.
+
+    Yields "device" or "host", its bytes of memory, and its reserved bytes.
+    """
     for unit, count in (("device", cluster.world_size), ("host", cluster.hosts)):
         names = (f"{unit}_memory", f"reserved_{unit}_memory")
         pairs = zip(*(for_each(getattr(cluster, name), count) for name in names), strict=True)
@@ -312,10 +326,12 @@ def overflowing_reserves(cluster: Cluster) -> Iterator[tuple[str, int, int]]:
 
 
 def one_if_equal(items: Sequence[_Item]) -> tuple[_Item, ...]:
+    """The items as a tuple, shortened to one item if all are equal. `for_each` undoes it."""
     return (items[0],) if len(set(items)) == 1 else tuple(items)
 
 
 def for_each(items: Sequence[_Item], count: int) -> list[_Item]:
+    """Expands one item for all, or one for each, to a list of `count` items."""
     return list(items) * (count // len(items))
 
 

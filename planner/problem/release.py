@@ -5,7 +5,10 @@ from constraints.vocabulary import ShardingType
 
 
 class Release(Frozen):
-    """The defaults are those of torchrec 1.8, which a job without a model is planned for."""
+    """What one release of torchrec and FBGEMM cannot run.
+
+    The defaults are those of torchrec 1.8, which a job without a model is planned for.
+    """
 
     # For messages, such as "torchrec 1.5 with FBGEMM 1.5".
     name: str = "torchrec 1.8"

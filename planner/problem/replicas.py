@@ -10,12 +10,12 @@ from planner.problem.pods import slowest
 from planner.problem.problem import MOST_RANKS, Cluster, Entry, Problem, Replication, for_each
 
 _MOST_STEPS = 10**9
-# DMPCollection asks each kernel's state for Adagrad's sums.
+# The optimizers that work with replicas: DMPCollection asks each kernel's state for Adagrad's sums.
 _AVERAGED_OPTIMIZERS = (None, "sgd", "adagrad", "rowwise_adagrad")
 
 
 class ReplicaRequest(NamedTuple):
-    """None leaves the choice to the planner."""
+    """The 2D parallelism that the user asked for. None leaves a choice to the planner."""
 
     replicas: int | None
     layout: ReplicaLayout | None
@@ -23,7 +23,7 @@ class ReplicaRequest(NamedTuple):
 
 
 def replica_request(replicas: Any, layout: Any, sync_every: Any) -> ReplicaRequest | None:
-    """None for a job of one group."""
+    """Validates the replica arguments of `plan()`. Returns None for a job of one group."""
     if replicas is None:
         if layout is not None or sync_every is not None:
             name = "sync_every" if layout is None else "replica_layout"
@@ -55,7 +55,7 @@ def groupings_of(problem: Problem, request: ReplicaRequest | None) -> list[Probl
 
 
 def replications_of(problem: Problem, request: ReplicaRequest) -> list[Replication]:
-    """Those that the request leaves open, from the fewest replicas. `problem` is the whole job."""
+    """The ways to group the whole job's ranks that the request allows, fewest replicas first."""
     world, local = problem.cluster.world_size, problem.cluster.local_world_size
     pinned = max(max(entry.rule.ranks or [0]) for entry in problem.entries)
     counts = [n for n in range(2, world + 1) if world % n == 0 and world // n > pinned]
@@ -110,7 +110,10 @@ def replica_objection(entry: Entry) -> str | None:
 
 
 def of_one_group(problem: Problem, replication: Replication) -> Problem:
-    """Every group runs the one plan, so each device and host counts as the job's weakest."""
+    """The problem of one sharding group of the whole job's `problem`.
+
+    Every group runs the same plan, so each device and host counts as the job's weakest.
+    """
     job, shared = problem.cluster, replication.per_host
     device, of_device = _least_usable(job.device_memory, job.reserved_device_memory)
     host, of_host = _least_usable(job.host_memory, job.reserved_host_memory)
@@ -135,7 +138,7 @@ def _least_usable(sizes: tuple[int, ...], reserved: tuple[int, ...]) -> tuple[in
 
 
 def whole_job(cluster: Cluster) -> Cluster:
-    """All the groups together."""
+    """The cluster of all sharding groups together, given that of one group."""
     if (replication := cluster.replication) is None:
         return cluster
     shared = replication.per_host
@@ -163,7 +166,7 @@ def planned_ranks(cluster: Cluster) -> dict[int, int]:
 
 
 def collection_arguments(cluster: Cluster) -> dict[str, Any]:
-    """Those of torchrec's DMPCollection that follow from a plan."""
+    """The arguments of torchrec's DMPCollection that follow from a plan's cluster."""
     return {
         "world_size": cluster.job_world_size,
         "sharding_group_size": cluster.world_size,

@@ -1,4 +1,4 @@
-"""Memory that is held back for all but the tables."""
+"""The reserve: memory that is held back for everything other than the tables."""
 
 from contextlib import suppress
 
@@ -35,12 +35,15 @@ def with_reserve(problem: Problem, reserve: Reserve, cluster: Cluster | None = N
 
 
 def as_share(share: float, per_rank: int = 0) -> Reserve:
-    """A share above the default is for the dense model, which is not on the host."""
+    """A reserve of this share, of which hosts of accelerators hold back at most the default.
+
+    A share above the default is for the dense model, which is not on the host.
+    """
     return Reserve(share=share, per_rank=per_rank, host_share=min(share, RESERVED_SHARE))
 
 
 def with_host_reserve(cluster: Cluster, share: float) -> Cluster:
-    """Holds back a share of each host of accelerators."""
+    """The cluster with a share of each host's memory reserved. A CPU cluster is unchanged."""
     if cluster.device == "cpu":
         return cluster
     held = [size - int((1 - share) * size) for size in cluster.host_memory]
@@ -48,13 +51,14 @@ def with_host_reserve(cluster: Cluster, share: float) -> Cluster:
 
 
 def compute_memory(cluster: Cluster) -> tuple[str, int]:
-    """The field of the memory in which ranks compute, and how many of them share it."""
+    """The `Cluster` field of the memory in which ranks compute, and how many ranks share it."""
     if cluster.device == "cpu":
         return "host_memory", cluster.local_world_size
     return "device_memory", 1
 
 
 def reserve_of(problem: Problem, given: float | str | None, dense_bytes: int) -> Reserve:
+    """Reads the `reserve` argument, a share or a size. None gives the default reserve."""
     if given is None:
         ids = sum(table.ids / table.assumed for table in traits_of(problem))
         per_rank = dense_bytes + int(ids * _ID_BYTES * _INPUT_COPIES)
@@ -74,7 +78,10 @@ def reserve_of(problem: Problem, given: float | str | None, dense_bytes: int) ->
 
 
 def _gathered_bytes(problem: Problem) -> int:
-    """The first device receives every output, and then joins them into a second copy."""
+    """The bytes of outputs on the first device in inference.
+
+    It receives every output, and then joins them into a second copy.
+    """
     return 2 * sum(
         int(table.outputs / (table.assumed if table.sequence else 1))
         * table.dim

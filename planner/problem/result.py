@@ -32,7 +32,10 @@ class Placement(Frozen):
 
 
 class PolicyOutcome(Frozen):
-    """A plan may take up to `slowdown` longer than the fastest one that was found."""
+    """The policy that chose a plan, which may be up to `slowdown` slower than `fastest_ms`.
+
+    `fastest_ms` is the step of the fastest plan that was found.
+    """
 
     name: PolicyName
     slowdown: float = Field(ge=0)
@@ -46,10 +49,10 @@ class ReplicaOption(Frozen):
     layout: ReplicaLayout | None = None
     step_ms: float | None = None
     lower_bound_ms: float | None = None
-    # The longest of any rank, and the step if all ranks wait for that.
+    # The longest sync of any rank, and the step if all ranks wait for it.
     sync_ms: float | None = None
     synced_step_ms: float | None = None
-    # Of the fullest device and of all hosts of one group.
+    # The bytes on the fullest device, and on all hosts of one group.
     device_bytes: int | None = None
     host_bytes: int | None = None
 
@@ -88,10 +91,11 @@ def shards_of(placement: Placement, rows: int, dim: int, cluster: Cluster) -> li
 
 
 def shard_array(placement: Placement, rows: int, dim: int, cluster: Cluster) -> NDArray[np.int64]:
-    """A row of `Shard` fields for each shard.
+    """The placement's shards as an array, with a row of `Shard` fields for each.
 
-    Equal column blocks, each cut into blocks of `ceil(rows / ranks)` where rows are split.
-    torchrec routes ids by that block size whatever a plan says, so no sound plan has another.
+    Unless `blocks` says otherwise, these are equal column blocks, each cut into blocks of
+    `ceil(rows / ranks)` where rows are split. torchrec routes ids by that block size whatever a
+    plan says, so no sound plan has another.
     """
     if placement.blocks:
         return np.column_stack([placement.ranks, np.array(placement.blocks)])
@@ -105,7 +109,10 @@ def shard_array(placement: Placement, rows: int, dim: int, cluster: Cluster) -> 
 
 
 def fingerprint_of(result: Result) -> str:
-    """What the rules come to counts, and not how they were keyed or spelt."""
+    """A hash of the problem and the placements.
+
+    It covers each table's merged rule, and not how the rules were keyed or spelt.
+    """
     problem = without_defaults(result.problem.model_copy(update={"rules": (), "reserve": None}))
     rules = (entry.get("rule") for entry in problem["entries"])
     for choices in (problem.get("use"), problem["cluster"].get("default_use"), *rules):
@@ -115,7 +122,7 @@ def fingerprint_of(result: Result) -> str:
 
 
 def without_defaults(model: Frozen) -> dict[str, Any]:
-    """Defaults are left out, so a field added later changes no fingerprint."""
+    """The model as JSON data without defaults, so a field added later changes no fingerprint."""
     return model.model_dump(mode="json", exclude_defaults=True)
 
 
@@ -126,6 +133,9 @@ def digest_of(value: Any) -> str:
 
 
 def policy_in(result: Result) -> Policy:
-    """A plan does not hold the one that it stayed close to, so "stable" stays close to this one."""
+    """The policy with which to solve this plan's problem again.
+
+    A plan does not store its `previous`, so "stable" stays close to this plan itself.
+    """
     name, slowdown = (result.policy.name, result.policy.slowdown) if result.policy else (None, None)
     return policy_of(name, slowdown, result if name == "stable" else None, False)

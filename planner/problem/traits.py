@@ -1,4 +1,4 @@
-"""What a table amounts to once its rule, sharder and optimizer are applied, as torchrec would."""
+"""A table's effective settings, with its rule, sharder and optimizer applied as in torchrec."""
 
 import math
 import re
@@ -42,7 +42,10 @@ STATE_BYTES = 4
 
 @dataclass(frozen=True)
 class Traits:
-    """Holds no name, so that tables which behave alike compare equal."""
+    """The properties of a table that its costs and its legal choices depend on.
+
+    It holds no name, so that tables which behave alike compare equal.
+    """
 
     rows: int
     dim: int
@@ -51,7 +54,7 @@ class Traits:
     mean: bool
     sequence: bool
     weighted: bool
-    # Looked up and returned for one rank's batch.
+    # The ids looked up, and the vectors returned, for one rank's batch.
     ids: float
     outputs: float
     # The pooling factor that `ids` assumes where none was given, and else 1.
@@ -67,7 +70,8 @@ class Traits:
     states_on_host: bool
     # Whether it has settings, such as clipping, that only the fused optimizer applies.
     needs_fused_optimizer: bool
-    # Row shards clip a mean's gradient after dividing it by the bag's length, and others before.
+    # Whether it is mean-pooled with gradient clipping. Row shards clip a mean's gradient after
+    # dividing it by the bag's length, and other shards before.
     clipped_mean: bool
     enforce_hbm: bool
     load_factor: float
@@ -80,7 +84,7 @@ class Traits:
     skew: Skew | None
     # Whether the solver chooses the load factor.
     sizes_cache: bool
-    # Held by a managed-collision module for each row, and for each id of a step.
+    # The bytes that a managed-collision module holds for each row, and for each id of a step.
     row_bytes: int
     id_bytes: int
     collection: Hashable
@@ -112,25 +116,29 @@ def traits_of(problem: Problem) -> list[Traits]:
 
 
 def optimizers_with(element_states: int, has_row_states: bool) -> tuple[Optimizer, ...]:
-    """The optimizers that keep so many tensors of a table's shape, and a value a row or none."""
+    """The optimizers with so many per-element state tensors, and with per-row state or not."""
     wanted = (element_states, int(has_row_states))
     return tuple(name for name, states in _STATES.items() if states == wanted)
 
 
 def feature_names(entry: Entry) -> tuple[str, ...]:
-    """Empty where nobody has named them."""
+    """The feature names from the table, or else from its rule. Empty if neither has any."""
     return entry.table.feature_names or entry.rule.feature_names or ()
 
 
 def _pipeline(problem: Problem) -> Pipeline:
-    """FBGEMM's prefetch_pipeline serves only that pipeline, so it gives the user's away."""
+    """The stated train pipeline, or else "prefetch" if any table sets prefetch_pipeline.
+
+    FBGEMM's prefetch_pipeline serves only that pipeline. Without it, the default is "base".
+    """
     prefetched = (_kernel_params(problem, e).get("prefetch_pipeline") for e in problem.entries)
     return problem.pipeline or ("prefetch" if any(prefetched) else "base")
 
 
 def _kernel_params(problem: Problem, entry: Entry) -> dict[str, Any]:
+    """The table's FBGEMM arguments: its rule's, over its optimizer's, over its sharder's."""
     return {
-        # That pipeline corrupts the gradients of a cache that does not expect it.
+        # The prefetch pipeline corrupts the gradients of a cache that does not expect it.
         **({"prefetch_pipeline": True} if problem.pipeline == "prefetch" else {}),
         **problem.sharder_of(entry.table).fused_params,
         **entry.backward_params,
@@ -248,7 +256,7 @@ def _traits(
 
 
 def _collection(entry: Entry) -> Hashable:
-    """The towers of one module each have a collection of their own."""
+    """A key for the table's collection. Each tower of a module has a collection of its own."""
     return entry.table.module, entry.wrapper and entry.wrapper.tower_index
 
 
@@ -333,7 +341,10 @@ def params_lost_to_replicas(params: dict[str, Any]) -> list[str]:
 
 
 def prefetch_passes(params: dict[str, Any]) -> int:
-    """The first field of multipass_prefetch_config, which a sharder's record holds as text."""
+    """The number of prefetch passes, which is the first field of multipass_prefetch_config.
+
+    A `Sharder` holds that setting as text.
+    """
     passes = re.search(r"\d+", str(params.get("multipass_prefetch_config")))
     return max(1, int(passes[0])) if passes else 1
 

@@ -30,7 +30,7 @@ class Wrapper(Frozen):
     # What a managed-collision module holds for each row, and for each id of a step.
     row_bytes: int = Field(default=0, ge=0, le=2**20)
     id_bytes: int = Field(default=0, ge=0, le=2**40)
-    # It can be cut only between its buckets, and into so many shards.
+    # A managed-collision table is cut only between its buckets, into at most `most_shards` shards.
     buckets: Count | None = None
     most_shards: Count | None = None
 
@@ -39,7 +39,7 @@ class Wrapper(Frozen):
     sequence_tower: bool = False
 
     def objection(self, sharding_type: ShardingType, kernel: Kernel) -> str | None:
-        """Why torchrec cannot run the table so, if it cannot."""
+        """Why torchrec cannot run the table with this type and kernel. None if it can."""
         if self.whole_rows and sharding_type in ROW_SPLIT_TYPES:
             return _AGAINST_ROWS[self.whole_rows]
         if self.kind == "managed_collision" and sharding_type != "row_wise":
