@@ -25,6 +25,8 @@ ID_WEIGHT_BYTES = 4
 
 
 class ShardKind(NamedTuple):
+    """A shard as the cost formulas see it, without its rank. `table` indexes the traits."""
+
     table: int
     sharding_type: ShardingType
     kernel: Kernel
@@ -32,12 +34,12 @@ class ShardKind(NamedTuple):
     width: int
     # Its ids, as a multiple of an even share of its table's.
     heat: float = 1.0
-    # None for the table's own.
+    # The share of its rows that its cache holds. None for the table's own load factor.
     load_factor: float | None = None
 
 
 class ShardBatch:
-    """Each array has one item for each shard."""
+    """The inputs of the cost formulas for many shards, as arrays with one item per shard."""
 
     def __init__(
         self, shards: Sequence[ShardKind], traits: Sequence[Traits], cluster: Cluster
@@ -81,6 +83,7 @@ class ShardBatch:
         self.output_elements = vectors * self.width
 
     def number(self, read: Callable[[Traits], Any]) -> Floats:
+        """For each shard, the number that `read` takes from its table's traits."""
         return np.array([read(table) for table in self.traits], dtype=np.float64)[self._table]
 
     def flag(self, read: Callable[[Traits], bool]) -> Bools:
@@ -111,7 +114,7 @@ def block_heats(table: Traits, sharding_type: ShardingType, span: int) -> Floats
 
 @dataclass(frozen=True)
 class HostSpeeds:
-    """Bytes a second: for each shard, or one for all."""
+    """Bandwidths in bytes a second, as arrays with one item for each shard or one for all."""
 
     memory: Floats
     host_link: Floats

@@ -18,11 +18,12 @@ _MOST_MARGIN = 0.1
 
 
 def reprices_shards(cluster: Cluster) -> bool:
+    """Whether the cluster's calibration changes shards' times from torchrec's formulas."""
     return bool(cluster.calibration and (cluster.calibration.links or cluster.calibration.steps))
 
 
 def base_ms(cluster: Cluster, traits: Sequence[Traits]) -> float:
-    """What every rank pays for these tables under any plan."""
+    """The time that every rank pays for these tables under any plan."""
     if any(table.inference for table in traits[:1]):
         return gather_seconds(cluster, traits) * _MS_PER_SECOND
     steps = cluster.calibration and cluster.calibration.steps
@@ -30,7 +31,7 @@ def base_ms(cluster: Cluster, traits: Sequence[Traits]) -> float:
 
 
 def fixed_ms(cluster: Cluster, sharding_type: ShardingType, sequence: bool) -> float:
-    """What every rank pays when a collection has any table of this type."""
+    """The time that every rank pays when a collection has any table of this type."""
     calibration = cluster.calibration
     if calibration is None:
         return 0.0
@@ -40,9 +41,9 @@ def fixed_ms(cluster: Cluster, sharding_type: ShardingType, sequence: bool) -> f
 
 
 def type_margin(cluster: Cluster) -> float:
-    """The share that one more sharding type must gain, to be believed.
+    """The share of the step that one more sharding type must save to be worth using.
 
-    A search seeks out the fit's errors, and each further type gives it more of them to find.
+    A search exploits the errors of the fit, and each further type gives it more of them to find.
     """
     steps = cluster.calibration and cluster.calibration.steps
     if steps and steps.margin is not None:
@@ -51,13 +52,16 @@ def type_margin(cluster: Cluster) -> float:
 
 
 def offload_margin(cluster: Cluster) -> float:
-    """What offloading must gain in a job that fits without. Its price rests on one timing."""
+    """The share of the step that offloading must save, in a job that fits without it.
+
+    The estimate of offloading rests on a single measurement.
+    """
     steps = cluster.calibration and cluster.calibration.steps
     return _MOST_MARGIN if steps and steps.host_link_efficiency else 0.0
 
 
 def contention(cluster: Cluster) -> float:
-    """The share of the mean rank's shards that every rank pays on top of its own."""
+    """The share of the mean rank's shard time that every rank pays on top of its own."""
     steps = cluster.calibration and cluster.calibration.steps
     return steps.contention if steps else 0.0
 
@@ -65,7 +69,11 @@ def contention(cluster: Cluster) -> float:
 def calibrated_ms(
     shards: ShardBatch, on_device: dict[str, Floats], speeds: HostSpeeds
 ) -> dict[str, Floats]:
-    """The fields of `Times`. `on_device` has those of the formulas, with free links."""
+    """The fields of `Times` under the cluster's calibration.
+
+    `on_device` has the same fields by torchrec's formulas, with infinitely fast links between
+    ranks.
+    """
     parts, cluster = dict(on_device), shards.cluster
     if steps := cluster.calibration and cluster.calibration.steps:
         by_rows = steps.host_link_efficiency is not None
@@ -101,9 +109,10 @@ def calibrated_ms(
 
 
 def _host_link_bytes(shards: ShardBatch) -> Floats:
-    """A row in host memory is read twice and written once. A cache reads and writes its misses.
+    """The bytes that each offloaded shard moves between its device and its host in a step.
 
-    No cache holds optimizer state.
+    A row in host memory is read twice and written once. A cache reads and writes its misses. No
+    cache holds optimizer state.
     """
     rows = terms.distinct(shards.ids, shards.rows)
     stated = shards.number(lambda table: table.cache_misses) / shards.row_parts
@@ -116,5 +125,5 @@ def _host_link_bytes(shards: ShardBatch) -> Floats:
 
 
 def prices_narrow_columns(cluster: Cluster) -> bool:
-    """Whether each column shard pays for its own copy of the ids."""
+    """Whether the cost model charges each column shard for its own copy of the ids."""
     return bool(cluster.calibration and cluster.calibration.steps)

@@ -1,6 +1,6 @@
 """Time and memory of quantised shards, in one forward pass that one process drives.
 
-The times are bytes over peak speeds. Nothing was fitted to a clock.
+The times are bytes over peak speeds. Nothing was fitted to measurements.
 """
 
 from collections.abc import Sequence
@@ -21,7 +21,10 @@ _LEAST_READ = 32
 
 
 def row_bytes(shards: ShardBatch) -> Floats:
-    """Each column shard has its own copy of a row's scale and bias."""
+    """The bytes of one row of each shard, padded on a GPU.
+
+    Each column shard has its own copy of a row's scale and bias.
+    """
     size = np.ceil(shards.width * shards.number(lambda table: WEIGHT_BITS[table.dtype]) / 8)
     size += _SCALE_AND_BIAS_BYTES * shards.flag(lambda table: table.dtype in INTEGER_TYPES)
     return size if shards.cluster.device == "cpu" else _rounded_up(size, _GPU_ROW_ALIGNMENT)
@@ -32,7 +35,10 @@ def weight_bytes(shards: ShardBatch) -> Floats:
 
 
 def buffer_bytes(shards: ShardBatch) -> Floats:
-    """Any rank may be the one to receive all partial sums of a row-wise table."""
+    """The bytes of each shard's ids and outputs.
+
+    Any rank may be the one to receive all partial sums of a row-wise table.
+    """
     assumed = shards.number(lambda table: table.assumed)
     outputs = _output_bytes(shards) * np.where(shards.sequence, 1 / assumed, shards.row_parts)
     return np.asarray(np.ceil(_id_bytes(shards) / assumed + outputs))
@@ -52,7 +58,7 @@ def forward_seconds(shards: ShardBatch, speeds: HostSpeeds) -> tuple[Floats, Flo
 
 
 def gather_seconds(cluster: Cluster, traits: Sequence[Traits]) -> float:
-    """One copy of every output reaches the first device, but for the share that it computes."""
+    """Seconds to send one copy of every output to the first device, less its own share."""
     size = sum(table.outputs * table.dim * DTYPE_BYTES[table.output_dtype] for table in traits)
     world = cluster.world_size
     return size * (world - 1) / world / cluster.host_speeds[0].intra_host

@@ -14,7 +14,7 @@ _LENGTH_BYTES = 4
 
 
 def latency_ms(cluster: Cluster, sharding_type: ShardingType, sequence: bool) -> float:
-    """Of all the collectives that one type of one collection calls in a step."""
+    """The total latency of the collectives that one type of one collection calls in a step."""
     if cluster.world_size == 1:
         return 0.0
     calibration = cluster.calibration
@@ -70,13 +70,13 @@ def wire_seconds(
         return (inter_host if networked else intra_host) * float(link.efficiency)
 
     def per_byte(collective: Collective) -> Floats:
-        """Among all ranks."""
+        """Seconds for each byte of a collective among all ranks."""
         share = traffic_share(collective, world)
         if not several or (network is None and (collective != "all_reduce" or links.hosts > 1)):
             return share / speed(collective, several)
         within, across = speed(collective, False), speed(collective, True)
         if collective == "all_to_all":
-            # What stays in a host travels beside what leaves it.
+            # Traffic within a host overlaps with traffic between hosts.
             return np.maximum((local - 1) / world / within, (world - local) / world / across)
         # A host's ranks pool their network links for a ring.
         in_host = share if network and local > 1 else traffic_share(collective, local)

@@ -41,13 +41,16 @@ class Memory:
 def kernel_group(
     table: Traits, sharding_type: ShardingType, kernel: Kernel, width: int
 ) -> Hashable:
-    """On one rank, shards with an equal key share one FBGEMM kernel and its cache."""
+    """A key that is equal for shards that share one FBGEMM kernel and its cache on a rank."""
     own_cache = width if table.prefetched and KERNEL[kernel].cached else None
     return (table.collection, sharding_type, table.kernel_settings, own_cache)
 
 
 def shard_memory(shards: ShardBatch) -> Memory:
-    """Caches are unpadded here: their padding depends on the other shards of the rank."""
+    """The memory of each shard, without the padding of its cache.
+
+    That padding depends on the other shards of the rank, so `usage_of` adds it.
+    """
     if shards.inference:
         return _inference_memory(shards)
     elements = shards.rows * shards.width
@@ -97,7 +100,10 @@ def _memory_of(*parts: Floats) -> Memory:
 
 
 def _held_ids(shards: ShardBatch) -> Floats:
-    """A guess must not make a job infeasible, so an unknown pooling factor counts as 1 here."""
+    """The ids of each shard that memory is counted for.
+
+    An unknown pooling factor counts as 1 here, because a guess must not make a job infeasible.
+    """
     return np.asarray(shards.ids / shards.number(lambda table: table.assumed))
 
 
@@ -111,7 +117,7 @@ def _id_buffers(shards: ShardBatch) -> Floats:
 
 
 def _output_buffers(shards: ShardBatch) -> Floats:
-    """What a shard returns, and what ranks receive of that, each with its gradient.
+    """The bytes of a shard's outputs as sent and as received, each with its gradient.
 
     The received part is charged to the sender. That is exact for row_wise and in total.
     """
@@ -123,7 +129,7 @@ def _output_buffers(shards: ShardBatch) -> Floats:
 
 
 def _remapping(shards: ShardBatch) -> Floats:
-    """A managed-collision module's map and its history of ids. Neither is ever offloaded."""
+    """The bytes of a managed-collision module's map and id history, which never offload."""
     held = shards.rows * shards.number(lambda table: table.row_bytes)
     history: Floats = np.ceil(_held_ids(shards) * shards.number(lambda table: table.id_bytes))
     return held + history

@@ -1,4 +1,4 @@
-"""The weight that must change rank when a table is placed anew. It needs only numpy."""
+"""Counts the weights that must move to another rank when a plan changes. It needs only numpy."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,12 +11,15 @@ from planner.problem.table import Table
 
 
 def matching_tables(old: Problem, new: Problem) -> dict[int, int]:
-    """The old index of each new table that has one."""
+    """Maps the index of each table in `new` to its index in `old`, if it has one."""
     return matches_among(*([entry.table for entry in problem.entries] for problem in (old, new)))
 
 
 def matches_among(before: Sequence[Table], now: Sequence[Table]) -> dict[int, int]:
-    """By module and name, or by name alone if it is unique and one side has no module."""
+    """Maps the index of each table in `now` to its index in `before`, if it has one.
+
+    Tables match by module and name, or by name alone if it is unique and one side has no module.
+    """
     by_path = {(table.module, table.name): index for index, table in enumerate(before)}
     by_name = {table.name: index for index, table in enumerate(before)}
     uses = Counter(table.name for table in (*before, *now))

@@ -1,4 +1,4 @@
-"""The phases of a step. Ranks wait for each other after each, so it lasts as long as its slowest.
+"""The phases of a step. Ranks wait after each, so a phase takes its slowest rank's time.
 
 This is the "Critical Path" of torchrec's planner log, with the exchange of ids added.
 """
@@ -15,7 +15,10 @@ ACTIVITIES: Final[tuple[Activity, ...]] = ("lookups", "ids", "outputs", "sync")
 
 
 class Phase(NamedTuple):
-    """Each sharding type of a collection has collectives of its own for its ids and outputs."""
+    """A part of the step after which ranks wait for each other.
+
+    Each sharding type of a collection has collectives of its own for its ids and outputs.
+    """
 
     activity: Activity | Literal["all"]
     collection: Hashable = None

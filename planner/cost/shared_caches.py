@@ -22,7 +22,7 @@ _SHARES = np.concatenate([[0], np.geomspace(1e-7, 0.5, 120), 1 - np.geomspace(0.
 
 
 def pool_numbers(usage: Usage) -> Ints:
-    """By shard: equal for those that share a cache, and -1 for those without one."""
+    """For each shard, the number of the cache that it shares, or -1 if it has no cache."""
     numbers: dict[Hashable, int] = {}
     batch = usage.kinds
     groups = [
@@ -37,7 +37,7 @@ def pool_numbers(usage: Usage) -> Ints:
 
 
 def pooled_miss_rates(usage: Usage) -> Floats:
-    """By shard. NaN for one without a cache, or without a curve."""
+    """Each shard's miss rate in its shared cache. NaN without a cache or a miss-rate curve."""
     batch, pools = usage.kinds, pool_numbers(usage)
     rates = np.full(len(pools), np.nan)
     for pool in range(pools.max() + 1):
@@ -55,7 +55,7 @@ def pooled_miss_rates(usage: Usage) -> Floats:
 
 
 def step_ms_at(usage: Usage, miss_rates: Floats) -> float:
-    """The plan's step with these miss rates, by shard. NaN leaves a shard as it was priced."""
+    """The plan's step with these miss rates, one per shard. NaN leaves a shard's time as is."""
     changed, batch = np.flatnonzero(~np.isnan(miss_rates)), usage.kinds
     times = {name: ms.copy() for name, ms in vars(usage.times).items()}
     if len(changed):
@@ -69,7 +69,7 @@ def step_ms_at(usage: Usage, miss_rates: Floats) -> float:
 
 
 def _by_age(batch: ShardBatch, index: int) -> tuple[Floats, Floats]:
-    """The rows that a shard holds, and its miss rate, if rows are evicted after `_STEPS`."""
+    """A shard's cached rows and its miss rate, for each eviction age in `_STEPS`."""
     kind = batch.kinds[index]
     skew = batch.traits[kind.table].skew or Skew()
     misses = skew.miss_rate(_SHARES, kind.heat)

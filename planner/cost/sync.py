@@ -9,7 +9,10 @@ from planner.problem.traits import STATE_BYTES
 
 
 def sync_seconds(shards: ShardBatch, speeds: HostSpeeds) -> Floats:
-    """For each step. A sync all-reduces every weight and state, whichever rows have changed."""
+    """Each shard's seconds per step to sync with its replicas, averaged over `sync_every`.
+
+    A sync all-reduces every weight and state, whichever rows have changed.
+    """
     replication = shards.cluster.replication
     assert replication is not None
     states = shards.width * shards.number(lambda table: table.element_states)
@@ -30,6 +33,7 @@ def sync_seconds(shards: ShardBatch, speeds: HostSpeeds) -> Floats:
 
 
 def _ring_speeds(shards: ShardBatch, speeds: HostSpeeds) -> tuple[Floats, Floats]:
+    """The bandwidths of the replicas' all-reduce: within a host, and between hosts."""
     within, across, calibration = speeds.intra_host, speeds.inter_host, shards.cluster.calibration
     if calibration is None:
         return within, across

@@ -32,7 +32,10 @@ def ms_of(counts: Mapping[str, Any], ns: Terms) -> Any:
 
 
 def of_job(traits: Sequence[Traits]) -> dict[str, float]:
-    """Each rank sorts its own batch's ids by table, and joins the outputs that come back."""
+    """Counts the terms that every rank pays under any plan.
+
+    Each rank sorts its own batch's ids by table, and joins the outputs that come back.
+    """
     return {
         "step": 1,
         "collection": len({table.collection for table in traits}),
@@ -43,7 +46,10 @@ def of_job(traits: Sequence[Traits]) -> dict[str, float]:
 
 
 def of_type(sharding_type: ShardingType, sequence: bool) -> dict[str, float]:
-    """A type pays for each thing that it does, so that noise cannot make it beat a simpler one."""
+    """Counts the terms that every rank pays when a collection uses this sharding type.
+
+    A type pays for each thing that it does, so that noise cannot make it beat a simpler one.
+    """
     return {
         "exchanged_type": sharding_type != "data_parallel",
         "replicated_type": sharding_type == "data_parallel",
@@ -55,6 +61,7 @@ def of_type(sharding_type: ShardingType, sequence: bool) -> dict[str, float]:
 
 
 def of_lookups(shards: ShardBatch) -> dict[str, Floats]:
+    """Counts the terms of each shard's lookups and updates in FBGEMM's kernels."""
     width = shards.width
     size = shards.rows * width * shards.element_bytes
     touched = distinct(shards.ids, shards.rows)
@@ -85,7 +92,7 @@ def of_lookups(shards: ShardBatch) -> dict[str, Floats]:
 
 
 def of_exchanges(shards: ShardBatch) -> dict[str, Floats]:
-    """Copying, sorting and joining what is sent."""
+    """Counts each shard's terms for copying, sorting and joining what is sent."""
     by_rows, outputs = shards.row_wise | shards.host_wide, shards.output_elements
     return {
         "sent_shard": np.where(shards.replicated, 0.0, 1.0),
@@ -103,7 +110,10 @@ def of_exchanges(shards: ShardBatch) -> dict[str, Floats]:
 
 
 def of_replicas(shards: ShardBatch) -> dict[str, Floats]:
-    """A data-parallel table's gradient is copied and applied whole, however few rows were read."""
+    """Counts the terms of each data_parallel shard's gradient.
+
+    That gradient is copied and applied whole, however few rows were read.
+    """
     elements = shards.rows * shards.width * shards.replicated
     element_states, row_states = _states(shards)
     return {
@@ -115,7 +125,7 @@ def of_replicas(shards: ShardBatch) -> dict[str, Floats]:
 
 
 def distinct(draws: Floats, among: Floats) -> Floats:
-    """How many are drawn at least once, if all are equally likely."""
+    """The expected number of distinct items in `draws` uniform draws from `among` items."""
     return np.asarray(among * -np.expm1(-draws / np.maximum(among, 1)))
 
 

@@ -1,7 +1,7 @@
 """Estimated milliseconds of a shard in one training step.
 
-The formulas and constants are those of torchrec's `EmbeddingPerfEstimator`, so that its
-estimator can referee our plans.
+The formulas and constants are those of torchrec's `EmbeddingPerfEstimator`, so that its estimator
+can check our plans.
 """
 
 from dataclasses import dataclass, replace
@@ -31,7 +31,7 @@ class Times:
     forward_comms: Floats
     backward_comms: Floats
     prefetch: Floats
-    # With the shard's replicas, spread over the steps between two syncs.
+    # Averaging the shard with its replicas, spread over the steps between two syncs.
     sync: Floats
     # The part of `comms` that sorts and sends ids.
     ids: Floats
@@ -56,7 +56,7 @@ class Times:
 
 
 def shard_times(shards: ShardBatch, hosts: Ints) -> Times:
-    """`hosts` holds each shard's host, or one host for all."""
+    """The times of each shard. `hosts` holds each shard's host, or one host for all."""
     cluster = shards.cluster
     by_host = [
         (host.memory, host.host_link, host.intra_host, host.inter_host)
@@ -74,6 +74,7 @@ def shard_times(shards: ShardBatch, hosts: Ints) -> Times:
 
 
 def _within_group(shards: ShardBatch, speeds: HostSpeeds) -> Times:
+    """The shards' times within one sharding group, without the sync of replicas."""
     if not reprices_shards(shards.cluster):
         return _formulas(shards, speeds)
     endless = np.array([np.inf])
@@ -134,7 +135,7 @@ def _kernel_bandwidth(shards: ShardBatch, speeds: HostSpeeds) -> Floats:
         "fused_uvm": link / _UVM_SLOWDOWN,
         "fused_uvm_caching": np.where(shards.flag(lambda t: t.prefetched), memory, through_cache),
     }
-    # A kernel without a speed fails here, and is not priced as another.
+    # A kernel without a speed raises KeyError here, instead of being priced as another.
     return np.select([shards.kernels == name for name in KERNELS], [by_kernel[n] for n in KERNELS])
 
 

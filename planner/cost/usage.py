@@ -26,21 +26,25 @@ _Costs = TypeVar("_Costs", Times, Memory)
 class Usage:
     """Every shard of a plan, with its table's index, its rank and its costs."""
 
-    # A row of `Shard` fields for each.
+    # A row of `Shard` fields for each shard.
     shards: Ints
     tables: Ints
     ranks: Ints
     times: Times
     memory: Memory
     world_size: int
-    # What every rank pays beside the time of its shards: for the types in use, and its neighbours.
+    # What every rank pays on top of its shards' time: the base cost of a step, the cost of each
+    # sharding type in use, and contention with other ranks.
     fixed_ms: float
     # The distinct shards, and which of them each shard is.
     kinds: ShardBatch
     kind_of: Ints
 
     def by_rank(self, values: Floats | Ints) -> Floats:
-        """Sums of bytes are exact: they stay below 2**53 in any plan that fits."""
+        """Sums a value of each shard by rank.
+
+        Sums of bytes are exact: they stay below 2**53 in any plan that fits.
+        """
         return np.bincount(self.ranks, values, self.world_size).astype(np.float64)
 
     def by_table(self, values: Floats | Ints) -> Floats:
@@ -48,14 +52,14 @@ class Usage:
 
     @cached_property
     def _cells(self) -> tuple[list[Phase], Ints]:
-        """The phases, and for each activity and shard its place in a table of phases by ranks."""
+        """The phases, and each activity's and shard's flat index in a phases x ranks array."""
         traits, numbers = self.kinds.traits, dict[Phase, int]()
         phases = [phases_of(traits[kind.table], kind.sharding_type) for kind in self.kinds.kinds]
         of_kind = np.array([[numbers.setdefault(p, len(numbers)) for p in own] for own in phases])
         return list(numbers), of_kind[self.kind_of].T * self.world_size + self.ranks
 
     def by_phase(self, values: Floats) -> dict[Phase, Floats]:
-        """Sums values for each phase and rank. They have a row for each of the `ACTIVITIES`."""
+        """Sums `values` by phase and rank. It has a row per activity and a column per shard."""
         phases, cells = self._cells
         sums = np.bincount(cells.ravel(), values.ravel(), len(phases) * self.world_size)
         return dict(zip(phases, sums.astype(np.float64).reshape(len(phases), -1), strict=True))
@@ -64,7 +68,7 @@ class Usage:
     def phase_ms(self) -> dict[Phase, Floats]:
         """Each rank's time in each phase. Phases that take no time are left out."""
         if self.kinds.traits[0].objective == "slowest_rank":
-            # Summed in the order that gives saved plans their step to the last digit.
+            # This order of summing reproduces the step of saved plans to the last digit.
             return {Phase("all"): self.by_rank(self.times.total)}
         by_phase = self.by_phase(self.times.by_activity)
         return {phase: ms for phase, ms in by_phase.items() if ms.any()}
@@ -81,7 +85,7 @@ class Usage:
 
     @property
     def step_ms(self) -> float:
-        """Each phase's slowest rank, plus the fixed costs."""
+        """The step's time: the sum of each phase's slowest rank, plus the fixed costs."""
         return sum(float(ms.max()) for ms in self.phase_ms.values()) + self.fixed_ms
 
     @property
@@ -97,7 +101,7 @@ class Usage:
 
     @property
     def sync_ms(self) -> float:
-        """The longest of any rank, for each step."""
+        """The longest time per step that any rank spends syncing with its replicas."""
         return float(self.by_rank(self.times.sync).max())
 
     @property
@@ -157,7 +161,7 @@ def usage_of(placements: Sequence[Placement], traits: Sequence[Traits], cluster:
 
 
 def _numbered(values: Floats | Ints) -> Ints:
-    """Equal values get equal numbers, from 0, so that a product of them cannot overflow."""
+    """Numbers the distinct values from 0, so that keys combined from them cannot overflow."""
     return np.asarray(np.unique(values, return_inverse=True)[1], np.int64)
 
 
