@@ -1,1 +1,1 @@
-"""Every legal way to place each table, with its price, and why the others are not."""
+"""Every legal way to shard each table, with its costs, and why the other ways are not legal."""

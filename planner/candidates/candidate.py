@@ -1,4 +1,4 @@
-"""One priced way to shard a table, short of choosing its ranks."""
+"""One way to shard a table, with its costs, before its ranks are chosen."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -21,10 +21,13 @@ DEVICE, HOST, CACHE_COLUMN = range(len(ACTIVITIES), len(ACTIVITIES) + 3)
 
 @dataclass(eq=False, slots=True)
 class Candidate:
-    """`pieces` equal column blocks, each on `span` consecutive ranks: one, a host's or all."""
+    """A table cut into `pieces` equal column blocks, each on `span` consecutive ranks.
+
+    The span is one rank, the ranks of a host, or all ranks.
+    """
 
     option: Option
-    # Its fields again, because the search reads them so often.
+    # Copies of the option's fields, because the search reads them so often.
     sharding_type: ShardingType
     kernel: Kernel
     width: int
@@ -35,26 +38,27 @@ class Candidate:
     costs: Floats
     # For each rank of a piece, which of those row blocks it holds.
     blocks: Ints
-    # The bytes of one piece, and those of its largest shard on a device.
+    # The bytes of one piece on devices and on hosts, and those of its largest shard on a device.
     device_bytes: int
     host_bytes: int
     largest_shard: int
+    # Its `kernel_group`, and its table's `Request.position` in the collection.
     group: Hashable
     position: int
-    # Chosen candidates of one collection must agree on this: a key and a value.
+    # A key and a value. All chosen candidates with the same key must have the same value.
     shared_setting: tuple[Hashable, int] | None
-    # A row shard is empty, which on a CPU needs another table's shard to cover it.
+    # Whether it has an empty row shard on a CPU, which crashes unless another table covers it.
     leaves_empty: bool
     # If any chosen candidate has this key, every rank needs a piece of one that does.
     exchange: Hashable | None
     rank_rules: RankRules | None
 
     def bytes_by_rank(self, memory: int) -> Ints:
-        """What a piece takes on each of its ranks, of `DEVICE`, `HOST` or `CACHE_COLUMN`."""
+        """A piece's bytes on each of its ranks, of `DEVICE`, `HOST` or `CACHE_COLUMN`."""
         return np.asarray(self.costs[self.blocks, 0, memory], np.int64)
 
     def costs_by_rank(self, speeds: Ints) -> Floats:
-        """What a piece would cost each rank that it covers, given every rank's class of speed."""
+        """Each rank's costs if a piece covered it, given each rank's class of host speed."""
         return np.asarray(self.costs[np.resize(self.blocks, len(speeds)), speeds])
 
     @property
@@ -68,7 +72,7 @@ class Candidate:
 
     @property
     def shape(self) -> tuple[ShardingType, Kernel, int]:
-        """All of its option but the size of its cache."""
+        """Its option without the load factor."""
         return self.sharding_type, self.kernel, self.width
 
     @property
@@ -81,6 +85,7 @@ class Candidate:
 
     @property
     def one_host(self) -> bool:
+        """Whether it has several pieces that must all lie on one host."""
         return self.sharding_type == "table_column_wise" and self.pieces > 1
 
     @property
@@ -100,6 +105,8 @@ class Candidate:
 
 
 class Shortfall(NamedTuple):
+    """The device or host memory that a table lacks, under the choice closest to fitting."""
+
     missing_bytes: int
     memory: str
     choice: str
@@ -113,15 +120,15 @@ class Shortfall(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Menu:
-    """Tables that are alike, and their candidates."""
+    """A group of interchangeable tables, and the candidates that each of them chooses from."""
 
     tables: list[int]
     candidates: list[Candidate]
-    # Why those that the rule asked for, and that are not legal, are not.
+    # Why the other options that the rule allows are not legal.
     reasons: list[str]
     # Set when there are legal candidates, and none of them fits.
     shortfall: Shortfall | None = None
-    # Of one table, at the least: on devices, on hosts, and on both.
+    # The fewest bytes that one of the tables can take: on devices, on hosts, and on both together.
     least_bytes: tuple[int, int, int] = (0, 0, 0)
 
     @property

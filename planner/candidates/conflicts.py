@@ -1,4 +1,4 @@
-"""The limits that a problem runs into, in the user's terms."""
+"""Explains why a problem has no plan, in the user's terms."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -29,7 +29,7 @@ _MEMORIES = ("device", "host", "device and host")
 
 
 def evident_conflict(problem: Problem, menus: Sequence[Menu]) -> Conflict | None:
-    """One that needs no search, and alone proves that there is no plan."""
+    """A conflict that proves without a search that there is no plan. None if none is found."""
     found = chain(
         _reserve_overflows(problem.cluster),
         _tables_without_candidates(problem, menus),
@@ -42,7 +42,7 @@ def evident_conflict(problem: Problem, menus: Sequence[Menu]) -> Conflict | None
 
 
 def packing_conflict(problem: Problem, menus: Sequence[Menu]) -> Conflict:
-    """What to say when only the search could show that there is no plan."""
+    """The conflict to report when only the search could show that there is no plan."""
     hardest = sorted(
         menus,
         key=lambda m: (not m.rank_rules, -min(map(_shard_bytes, m.candidates))),
@@ -193,7 +193,7 @@ def _shard_bytes(candidate: Candidate) -> int:
 
 
 def _is_sequence(candidate: Candidate) -> bool:
-    """Only a sequence table's shared setting holds a width."""
+    """Whether the candidate's shared setting is a width, as only a sequence table's is."""
     return (
         candidate.shared_setting is not None and candidate.shared_setting[1] == candidate.width > 1
     )

@@ -39,11 +39,12 @@ class Request:
     sharding_types: tuple[ShardingType, ...] | None
     compute_kernels: tuple[Kernel, ...] | None
     min_partition: int | None
-    # The types whose opt-in choices it may take.
+    # The sharding types whose opt-in choices the table may take.
     opened: frozenset[ShardingType]
-    # Those that it may take as far as torchrec's planner would, given the same rule.
+    # The types whose opt-in choices it may take only as far as torchrec's planner would, given the
+    # same rule.
     opened_as_stock: frozenset[ShardingType]
-    # Why it must not be data_parallel, although it could run so.
+    # Why it must not be data_parallel, although torchrec could run it so.
     against_replicas: str | None
     rank_rules: RankRules | None
     wrapper: Wrapper | None
@@ -58,24 +59,25 @@ class Request:
     beside_mean: bool
     awkward_feature: str | None
     mixed_output_dtypes: bool
-    # The types of the tables that it cannot share an output with.
+    # The sharding types that are kept for tables with which it cannot share an output tensor.
     left_to_others: frozenset[ShardingType]
-    # Grows along the collection, wherever tables with and without empty row shards alternate.
+    # Its order in the collection. Consecutive tables share a position unless they differ in whether
+    # they would have empty row shards.
     position: int
-    # Whether it is among the job's largest, whose caches are worth sizing.
+    # Whether it is among the job's largest tables, which are offered caches of several sizes.
     is_large: bool = True
 
 
 @dataclass(frozen=True)
 class Permit:
-    """What the hardware supports, and what the job uses of that."""
+    """The pairs of type and kernel that the hardware supports, and those the job may use."""
 
     supported: tuple[Pair, ...]
     used: tuple[Pair, ...]
-    # Whether `use` narrows the types, which asks for them just as a rule does.
+    # Whether `use` narrows the types. Like a rule, that asks for a sharder's `on_request` types.
     names_types: bool
     mixes_types: bool = True
-    # The types that it spells out.
+    # The types that `use` names outright, and not through a wildcard.
     named: frozenset[ShardingType] = frozenset()
 
 
@@ -90,10 +92,10 @@ def permit_of(problem: Problem) -> Permit:
 
 
 def opened_by(rule: Rule, problem: Problem) -> frozenset[ShardingType]:
-    """The types whose opt-in choices a rule opens in full.
+    """The sharding types whose opt-in choices the rule allows in full, by naming them.
 
-    A job that swaps its planner has rules that were written for torchrec's, to which naming
-    column_wise means only wide shards.
+    Under `CpSatPlanner` column types are left out. Its rules were written for torchrec's planner,
+    to which naming column_wise means only wide shards.
     """
     return named_types(rule).difference(words.COLUMN_SPLIT_TYPES if problem.drop_in else ())
 
@@ -101,7 +103,10 @@ def opened_by(rule: Rule, problem: Problem) -> frozenset[ShardingType]:
 def options_of(
     request: Request, sharder: Sharder, permit: Permit, cluster: Cluster, last_resort: bool
 ) -> tuple[list[Option], list[str]]:
-    """The legal options, simplest first, and the reasons against the others that were asked for."""
+    """A table's legal options, simplest first, and the reasons against the others asked for.
+
+    `last_resort` adds column shards that are narrower than `USUAL_NARROWEST`.
+    """
     options, reasons = [], []
     asked = pairs_among(request.sharding_types, request.compute_kernels)
     by_name = bool(request.sharding_types) or permit.names_types
@@ -159,7 +164,7 @@ def _inference_objection(
 
 
 def caveat_for(request: Request, cluster: Cluster, option: Option) -> str | None:
-    """Why an option is held back: it is opt-in, and nothing has opened it."""
+    """Why an opt-in option is withheld from this table. None if the table may take it."""
     if option.sharding_type in request.opened:
         return None
     splits = option.width < request.traits.dim and not request.min_partition
@@ -227,7 +232,11 @@ def _type_objection(request: Request, cluster: Cluster, kind: ShardingType) -> s
 
 
 def must_reach_every_rank(table: Traits, cluster: Cluster, kind: ShardingType) -> bool:
-    """A rank with no table of this type sends FP32, and crashes ranks that expect half that."""
+    """Whether the collection's tables of this type must together put a shard on every rank.
+
+    That is so for 16-bit outputs: a rank with no table of the type sends FP32, and crashes ranks
+    that expect half the bytes.
+    """
     narrow_output = table.output_dtype != "fp32" and not (table.quantised or table.inference)
     return narrow_output and cluster.span(kind) < cluster.world_size
 
@@ -325,7 +334,7 @@ def _width_objection(request: Request, cluster: Cluster, kind: ShardingType, ste
 def caveat_of(
     table: Traits, cluster: Cluster, kind: ShardingType, splits_columns: bool
 ) -> str | None:
-    """Why the choice is opt-in, if it is."""
+    """Why this choice is opt-in for the table. None if it is not."""
     hazards = table.hazards
     if splits_columns and table.optimizer in words.ROW_COUPLED_OPTIMIZERS:
         return f"splitting columns changes the updates of {table.optimizer}"
@@ -349,7 +358,10 @@ def caveat_of(
 
 
 def _needs_equal_batches(table: Traits, cluster: Cluster, kind: ShardingType) -> bool:
-    """gloo cannot reduce-scatter or gather parts of unequal size."""
+    """Whether the choice needs the same batch size on all ranks.
+
+    On CPUs, gloo cannot reduce-scatter or gather parts of unequal size.
+    """
     by_rows = kind in words.ROW_SPLIT_TYPES and cluster.span(kind) > 1
     return by_rows and cluster.device == "cpu" and not (table.sequence or table.inference)
 
@@ -360,7 +372,10 @@ _LEAST_SAVING = 0.001
 
 
 def cache_sizes(table: Traits) -> list[float | None]:
-    """Rising, and where the miss rate bends most. The smallest and the default always stay."""
+    """The load factors to offer for the table's cache, rising. `[None]` if its size is fixed.
+
+    They lie where the miss rate bends most. The smallest and the default are always among them.
+    """
     if not (table.sizes_cache and table.skew):
         return [None]
     rates = table.skew.miss_rate(np.array(_SIZES)).tolist()
@@ -370,7 +385,10 @@ def cache_sizes(table: Traits) -> list[float | None]:
             points.append((size, rate))
 
     def loss(index: int) -> float:
-        """The misses added for a job that just had room for this size, over the span of sizes."""
+        """The cost of dropping this size: the misses added for a job with just room for it.
+
+        They are weighted by the range, on a log scale, up to the next size.
+        """
         (_, rate_before), (size, rate), (size_after, _) = points[index - 1 : index + 2]
         return float((rate_before - rate) * np.log(size_after / size))
 

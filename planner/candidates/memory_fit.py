@@ -1,4 +1,4 @@
-"""Tests a candidate against an otherwise empty cluster."""
+"""Tests whether a candidate would fit in the memory of an otherwise empty cluster."""
 
 import operator
 from collections.abc import Sequence
@@ -19,6 +19,7 @@ class MemoryFit:
         self._local = cluster.local_world_size
 
     def narrowed(self, menu: Menu) -> Menu:
+        """The menu with only the candidates that fit, or with a shortfall if none does."""
         fitting = [candidate for candidate in menu.candidates if self._fits(candidate)]
         if not fitting:
             shortfall = self._shortfall(menu.candidates) if menu.candidates else None
@@ -49,7 +50,7 @@ class MemoryFit:
         return Shortfall(missing, memory, f"{closest.sharding_type}:{closest.kernel}")
 
     def _sites(self, candidate: Candidate) -> Ints:
-        """The room on each rank of each site that the candidate may use."""
+        """The usable bytes on each rank of each site (run of ranks) that a piece may take."""
         room = self._device.reshape(-1, candidate.span)
         rank_rules = candidate.rank_rules
         return room[rank_rules.sites(candidate.span, len(self._device))] if rank_rules else room
@@ -61,7 +62,7 @@ class MemoryFit:
         )
 
     def _places(self, candidate: Candidate) -> Ints:
-        """How many pieces each rank, host or world can hold."""
+        """How many of the candidate's pieces each of its sites can hold."""
         needs = candidate.bytes_by_rank(DEVICE)
         copies = self._sites(candidate) // np.maximum(needs, 1)
         return np.asarray(np.where(needs > 0, copies, candidate.pieces).min(axis=1))

@@ -26,17 +26,17 @@ Opened = Mapping[int, frozenset[ShardingType]]
 
 
 class MenuCache:
-    """Keeps the work on each table, for problems that differ in rules, memory or ranks."""
+    """Caches each table's candidates across problems that differ in rules, memory or ranks."""
 
     def __init__(self, pause: Callable[[], None] = lambda: None) -> None:
-        """`pause` is called between batches of tables, and may raise."""
+        """`pause` is called between batches of tables, and may raise to stop the work."""
         self._pause = pause
         self._prices: dict[Hashable, dict[Option, Candidate]] = defaultdict(dict)
         self._legal: dict[Hashable, dict[Request, Menu]] = defaultdict(dict)
         self._fitting: dict[Hashable, dict[Request, Menu]] = defaultdict(dict)
         self._last: tuple[Problem | None, Opened, _Alike, dict[tuple[bool, bool], list[Menu]]]
         self._last = (None, {}, {}, {})
-        # How many candidates each step took.
+        # How many candidates were priced, listed as legal and tested for fit: a measure of work.
         self.priced = self.listed = self.fitted = 0
 
     def menus_of(
@@ -47,7 +47,10 @@ class MenuCache:
         opened: Opened,
         offloads: bool,
     ) -> list[Menu]:
-        """Remembers the last problem's, which a search asks for with each set of types."""
+        """The problem's menus. With `offloads` False, they have no offloaded kernels.
+
+        The last problem's menus are kept, since a search asks for them with each set of types.
+        """
         if self._last[0] is not problem or self._last[1] != opened:
             self._last = (problem, opened, _alike(problem, traits, opened), {})
         _, _, alike, known = self._last
@@ -96,7 +99,7 @@ class MenuCache:
         self, wanted: dict[Request, list[Option]], alike: _Alike, cluster: Cluster
     ) -> list[dict[Option, Candidate]]:
         ranks = (cluster.world_size, cluster.local_world_size)
-        # With its first table, so that each menu of a problem has candidates of its own.
+        # The key has the menu's first table, so that no two menus of a problem share candidates.
         prices = [
             self._prices[alike[r][0], r.traits, r.position, r.beside_mean, r.rank_rules, ranks]
             for r in wanted
@@ -114,7 +117,7 @@ class MenuCache:
 
 
 def menus_of(problem: Problem, traits: Sequence[Traits], last_resort: bool) -> list[Menu]:
-    """`last_resort` adds column shards narrower than is usual."""
+    """The problem's menus. `last_resort` adds column shards narrower than `USUAL_NARROWEST`."""
     return MenuCache().menus(problem, _alike(problem, traits, {}), last_resort)
 
 
@@ -187,7 +190,10 @@ def drop_equivalent_types(
     cluster: Cluster,
     ruled: bool,
 ) -> None:
-    """Drops a candidate when a simpler type gives the same shards, or plainly better ones."""
+    """Drops a candidate when a simpler type gives the same shards, or plainly better ones.
+
+    `ruled` says whether anything limits the tables' types, kernels or ranks.
+    """
     # A candidate that depends on others may need them in its own type, and not an equivalent.
     # Where no rule limits types, a table with empty shards can usually take one that needs nobody.
     wanted = {

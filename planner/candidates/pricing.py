@@ -33,19 +33,25 @@ class _RowBlocks(NamedTuple):
 
 
 def speed_classes(cluster: Cluster) -> list[int]:
-    """For each host, its index among the distinct speeds of `Candidate.costs`."""
+    """For each host, the index of its speeds among the distinct ones in `Candidate.costs`."""
     distinct = list(dict.fromkeys(cluster.host_speeds))
     return [distinct.index(speeds) for speeds in for_each(cluster.host_speeds, cluster.hosts)]
 
 
 def needs_companion(rows: int, span: int, cluster: Cluster) -> bool:
-    """Whether a row block is empty on a CPU. Only FBGEMM's CPU kernels mind that."""
+    """Whether splitting the rows over `span` CPU ranks leaves a shard empty.
+
+    Only FBGEMM's CPU kernels mind that. They need another table's rows on the same rank.
+    """
     return cluster.device == "cpu" and -(-rows // span) * (span - 1) >= rows
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Pricing makes many lasting objects and no cycles. Searching them took half its time."""
+def _gc_paused() -> Iterator[None]:
+    """Turns garbage collection off for a while.
+
+    Pricing makes many lasting objects and no cycles, and scanning them took half its time.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -55,7 +61,7 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@_collector_paused()
+@_gc_paused()
 def priced(
     requests: Sequence[Request], options: Sequence[Sequence[Option]], cluster: Cluster
 ) -> list[list[Candidate]]:
@@ -142,13 +148,16 @@ def _row_blocks(table: Traits, kind: ShardingType, span: int) -> _RowBlocks:
 
 @lru_cache(4096)
 def _runs(counts: tuple[int, ...]) -> Ints:
-    """So many zeros, then ones, and so on. Most tables share one such array."""
+    """`counts[0]` zeros, then `counts[1]` ones, and so on. Most tables share one such array."""
     return np.repeat(np.arange(len(counts)), counts)
 
 
 def _shared_setting(request: Request, option: Option) -> tuple[Hashable, int] | None:
-    """The column shards of a sequence collection agree on a width, and a pooled collection on
-    whether it has a mean-pooled table split by rows, which rules out every other type."""
+    """The option's `Candidate.shared_setting`, or None if it binds no other table.
+
+    The column shards of a sequence collection agree on a width. A pooled collection agrees on
+    whether it has a mean-pooled table split by rows, which rules out every other type.
+    """
     table = request.traits
     if table.sequence:
         return (table.collection, option.width) if option.sharding_type == "column_wise" else None

@@ -15,7 +15,7 @@ from planner.problem.problem import Cluster, Entry, Problem
 
 
 class Window(NamedTuple):
-    """All shards of a group's tables lie in one aligned run of `size` ranks."""
+    """The rule that all shards of a group's tables lie in one aligned run of `size` ranks."""
 
     group: Hashable
     size: int
@@ -23,16 +23,20 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class RankRules:
-    # Narrowed to the pins of the tables that it must be together with. None allows all.
+    """The limits on which ranks one table's shards may take."""
+
+    # The ranks that it is pinned to, narrowed to those of the tables that it must be together with.
+    # None allows all.
     ranks: frozenset[int] | None
     windows: tuple[Window, ...]
     # Each `apart` label, with the number of its tables.
     apart: tuple[tuple[str, int], ...]
-    # Alike tables share variables, which those that must be kept apart cannot do.
+    # The table's index, if it must be kept apart. That stops it sharing variables with alike
+    # tables.
     identity: int | None
 
     def sites(self, span: int, world: int) -> Bools:
-        """Of the aligned runs of `span` ranks, those that the pins allow."""
+        """For each site (an aligned run of `span` ranks), whether `ranks` allows all of it."""
         return _sites(self.ranks, span, world)
 
     def most_sites(self, span: int, world: int) -> int:
@@ -87,7 +91,7 @@ def rank_rules_of(problem: Problem) -> list[RankRules | None]:
 
 
 class Region(NamedTuple):
-    """These members must fit on `size` of `ranks`. None stands for all ranks."""
+    """A set of tables, by index, that must fit on `size` of `ranks`. None means all ranks."""
 
     members: list[int]
     ranks: frozenset[int] | None
@@ -95,7 +99,7 @@ class Region(NamedTuple):
 
 
 def regions_of(rank_rules: Sequence[RankRules | None]) -> list[Region]:
-    """One for each group, and one for each set of pinned ranks."""
+    """A region for each `together` group or tower, and one for each set of pinned ranks."""
     grouped: dict[Window, list[int]] = defaultdict(list)
     pinned: dict[frozenset[int], list[int]] = defaultdict(list)
     for index, one in enumerate(rank_rules):
@@ -115,7 +119,7 @@ def regions_of(rank_rules: Sequence[RankRules | None]) -> list[Region]:
 
 
 def joined_pins(rank_rules: Sequence[RankRules | None]) -> list[Region]:
-    """One for the ranks of each chain of pins that overlap."""
+    """A region for each union of overlapping sets of pinned ranks, unless it is one of them."""
     pins = {index: one.ranks for index, one in enumerate(rank_rules) if one and one.ranks}
     distinct = dict.fromkeys(pins.values())
     unions: list[frozenset[int]] = []

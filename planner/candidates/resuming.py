@@ -1,4 +1,4 @@
-"""What a checkpoint of a previous plan means for each choice: whether its state still loads."""
+"""Tells whether a checkpoint of a previous plan still loads under each new choice."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -33,6 +33,8 @@ _REORDERED = (
 
 
 class Past(NamedTuple):
+    """One table as the previous plan sharded it."""
+
     traits: Traits
     placement: Placement
     shards: Ints
@@ -41,6 +43,7 @@ class Past(NamedTuple):
 
     @property
     def starts(self) -> tuple[int, ...]:
+        """The first rank of each column block."""
         return self.placement.ranks[:: self.span]
 
 
@@ -76,7 +79,7 @@ class Resumption:
             self._dense_state = previous.saved_state == "dense" and (problem.drop_in or held)
 
     def loses_state(self, table: int, kind: ShardingType, column_blocks: int) -> bool:
-        """Whether the placement keeps a checkpoint's optimizer state from loading."""
+        """Whether the old optimizer state fails to load under this type and column split."""
         past, optimizer = self.pasts.get(table), self._problem.entries[table].optimizer
         # An optimizer that nobody has named may well be the old one.
         if past is None or not self._has_state or optimizer not in (None, past.traits.optimizer):
@@ -125,7 +128,10 @@ class Resumption:
         yield from self.order_warnings(placements)
 
     def _state_form(self, table: Traits, dense_kernel: bool, column_blocks: int) -> Hashable:
-        """The dense kernel's state has other keys, and each column block has its own row state."""
+        """A key that is equal for placements that can load each other's optimizer state.
+
+        The dense kernel's state has other keys, and each column block has its own row state.
+        """
         if dense_kernel and (table.element_states or table.row_states or self._dense_state):
             return "dense"
         return column_blocks if table.row_states else None
@@ -138,7 +144,10 @@ def _in_words(placement: Placement, column_blocks: int) -> str:
 
 
 def _moves(past: Past, new: Placement) -> bool:
-    """torchrec joins outputs by sharding type, then by rank, then by kernel."""
+    """Whether the table's columns may change position in its collection's output.
+
+    torchrec joins outputs by sharding type, then by rank, then by kernel.
+    """
     old = past.placement
     return (old.sharding_type, old.ranks[0], old.compute_kernel) != (
         new.sharding_type,

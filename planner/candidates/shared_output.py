@@ -14,9 +14,9 @@ _FUSED_TYPES = frozenset(SHARDING_TYPES) - {"data_parallel"}
 
 
 def barred_types(tables: Sequence[Traits]) -> list[frozenset[ShardingType]]:
-    """For each table of one pooled collection, the types that are left to other tables.
+    """For each table of one pooled collection, the sharding types that it must not use.
 
-    Narrow outputs must reach every rank, so the largest class of them gets row_wise. All other
+    16-bit outputs must reach every rank, so the largest class of them gets row_wise. All other
     types go to the FP32 class, or else to the next largest.
     """
     classes = [_output_class(table, index) for index, table in enumerate(tables)]
@@ -34,7 +34,7 @@ def barred_types(tables: Sequence[Traits]) -> list[frozenset[ShardingType]]:
 
 
 def _output_class(table: Traits, index: int) -> Hashable:
-    """Tables of one class can share a type."""
+    """A key that is equal for tables that can share an output, and so a sharding type."""
     if table.output_dtype != "bf16":
         return table.output_dtype
     # A prefetched cache gets a kernel for each width of shard.
