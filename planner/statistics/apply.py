@@ -1,4 +1,4 @@
-"""Puts statistics into the tables to plan."""
+"""Applies collected statistics to a problem's tables: their pooling factors and their skew."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -67,7 +67,10 @@ def with_statistics(problem: Problem, recorded: StatisticsRecord, warnings: list
 
 
 def _record_of(entry: Entry, namesakes: Sequence[TableRecord]) -> TableRecord | None:
-    """Tables from a file have no module path, and those from a model do."""
+    """The table's record among those of its name, or None unless exactly one matches.
+
+    Tables from a file have no module path, so an empty path matches any if none is equal.
+    """
     module = entry.table.module
     found = [record for record in namesakes if record.module == module] or [
         record for record in namesakes if not (record.module and module)

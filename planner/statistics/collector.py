@@ -30,7 +30,7 @@ class _Tally:
         self.entry, self.rows = entry, entry.table.num_embeddings
         # torchrec names a table's feature after the table, unless told otherwise.
         self.features = feature_names(entry) or (entry.table.name,)
-        # A managed-collision module gives raw ids rows of its own choosing.
+        # A managed-collision module remaps raw ids, so they say nothing about rows.
         self.remapped = bool(entry.wrapper and entry.wrapper.kind == "managed_collision")
         self.positions, self.reuse = Positions(self.rows), Reuse(self.rows)
 

@@ -15,7 +15,10 @@ _LEAST_BEND = 1e-4
 
 
 class Positions:
-    """Even bins, cut finer towards row 0, where ids sorted by frequency crowd."""
+    """A histogram of a table's ids over its rows.
+
+    The bins are even, and cut finer towards row 0, where ids that are sorted by frequency crowd.
+    """
 
     def __init__(self, rows: int) -> None:
         edges = [np.linspace(0, rows, _EVEN_BINS + 1), np.geomspace(1, rows, _HEAD_BINS)]
@@ -26,7 +29,10 @@ class Positions:
         self._counts += np.diff(np.sort(ids).searchsorted(self._edges))
 
     def curve(self) -> Curve:
-        """The sharpest bends that chance does not explain, as Douglas and Peucker pick them."""
+        """The cumulative share of ids over the rows, for `Skew.ids_below`.
+
+        It keeps the sharpest bends that chance does not explain, by the Douglas-Peucker algorithm.
+        """
         rows = self._edges / self._edges[-1]
         below = np.concatenate([[0], self._counts.cumsum()]).astype(np.float64)
         kept: list[int] = []
@@ -42,6 +48,10 @@ class Positions:
 
 
 def _bend(rows: Floats, below: Floats, first: int, last: int) -> list[tuple[float, int, int, int]]:
+    """A heap item for the point that is farthest from the line from `first` to `last`.
+
+    The list is empty if chance explains that distance, or if it is negligible.
+    """
     line = np.interp(rows[first:last], rows[[first, last]], below[[first, last]])
     strays = np.abs(below[first:last] - line)
     least = max(_CHANCE * (below[last] - below[first]) ** 0.5, _LEAST_BEND * below[-1])

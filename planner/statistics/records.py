@@ -1,4 +1,4 @@
-"""What was collected, as frozen data, and its file."""
+"""Collected statistics as frozen data, in the form that their file has."""
 
 from collections import Counter
 from typing import Annotated, Final, Literal

@@ -50,7 +50,10 @@ class Reuse:
         self._hashes, self._last = hashes[ends], times[ends]
 
     def curve(self) -> Curve:
-        """It ends at the cache that half of the sample fills. The other half counts misses."""
+        """The miss rate by cache size, for `Skew.miss_rates`. Empty if there are too few ids.
+
+        It ends at the cache that half of the sample fills. The other half counts misses.
+        """
         if self.ids < _LEAST_IDS:
             return ()
         gaps = _GAPS[: np.searchsorted(_GAPS, self.ids / 2)]
