@@ -32,7 +32,8 @@ from planner.verify.tables import (
     rule_checks,
 )
 
-# Not even shards; wrong numbers or a crash; against a rule or a limit; an overflow.
+# "layout": the placements describe no valid shards. "unsafe": wrong numbers or a crash. "rule": a
+# rule or a limit is broken. "memory": an overflow.
 FaultKind = Literal["layout", "unsafe", "rule", "memory"]
 # The last row block of a table is a little shorter than the others.
 _UNEVEN_BLOCKS = 1.001
@@ -149,7 +150,7 @@ def _memory_faults(usage: Usage, cluster: Cluster) -> Iterator[Fault]:
 
 
 def _pod_faults(usage: Usage, hosts: Cluster) -> Iterator[Fault]:
-    """A pod can have room in all, and none on the host that a shard is offloaded to."""
+    """A fault for each real host that overflows, even if its pod as a whole has room."""
     used = usage.by_rank(usage.memory.host).reshape(hosts.hosts, -1).sum(axis=1)
     for index, (need, have) in enumerate(zip(used, hosts.usable_host_bytes(), strict=True)):
         if need > have * _UNEVEN_BLOCKS:

@@ -1,4 +1,4 @@
-"""Mixes of tables in one collection that torchrec gets wrong."""
+"""Checks for mixes of tables in one collection that torchrec gets wrong."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -27,7 +27,10 @@ def collection_faults(tables: Sequence[Placed], cluster: Cluster, on_cpu: bool) 
 
 
 def shared_output_faults(tables: Sequence[Placed]) -> Iterator[str]:
-    """In a variable batch on GPUs, the fused kernels of a type and rank write into one tensor."""
+    """Finds tables whose output dtypes clash in a variable batch on GPUs.
+
+    There, the fused kernels of one sharding type and rank write into one tensor.
+    """
     if tables[0].traits.sequence or all(t.traits.output_dtype == "fp32" for t in tables):
         return
     kernels: dict[tuple[str, int], dict[Hashable, Placed]] = defaultdict(dict)
@@ -95,7 +98,7 @@ def _empty_shard_faults(tables: Sequence[Placed], cluster: Cluster) -> Iterator[
         has_rows = np.zeros(cluster.world_size, dtype=bool)
         for _, ranks, rows in blocks:
             has_rows[ranks] |= rows > 0
-        # Of the shards that come later on each rank.
+        # The narrowest and the widest of the shards that come later on each rank.
         narrowest, widest = np.full(cluster.world_size, np.inf), np.zeros(cluster.world_size)
         for placed, ranks, rows in reversed(blocks):
             label, width, empty = placed.entry.label, placed.first.columns, ranks[rows == 0]

@@ -17,7 +17,7 @@ def drop_in_warnings(
     without_replicas_ms: float | None,
     step_ms: float,
 ) -> Iterator[str]:
-    """One warning for the replicated tables, and one for each way in which shards start wrongly.
+    """One warning for data_parallel tables, and one for each way shards initialise wrongly.
 
     `without_replicas_ms` is the step of a plan that replicates no table, if one was found.
     """
@@ -27,7 +27,7 @@ def drop_in_warnings(
 
 
 def export_warnings(problem: Problem, placements: Sequence[Placement]) -> Iterator[str]:
-    """What a plan for `Plan.shard()` would harm, if the job applied its `ShardingPlan` itself."""
+    """Warnings for a plan made for `Plan.shard()`, if the job applies its `ShardingPlan`."""
     if problem.drop_in:
         return
     traits = traits_of(problem.model_copy(update={"drop_in": True}))
@@ -43,7 +43,7 @@ def export_warnings(problem: Problem, placements: Sequence[Placement]) -> Iterat
 def _replicated(
     problem: Problem, traits: Sequence[Traits], placements: Sequence[Placement]
 ) -> dict[str | None, list[str]]:
-    """The labels of the replicated tables, by how that harms them."""
+    """The labels of the data_parallel tables, by their hazard. None stands for no hazard."""
     found: dict[str | None, list[str]] = defaultdict(list)
     for entry, table, placement in zip(problem.entries, traits, placements, strict=True):
         if placement.sharding_type == "data_parallel":

@@ -1,4 +1,4 @@
-"""The faults of an imported or outdated plan. Any other passed the verifier."""
+"""The faults of an imported or outdated plan. All other plans have passed the verifier."""
 
 from constraints.errors import InputError, bulleted
 from constraints.warning import warn
@@ -23,17 +23,20 @@ def imported_faults(result: Result, usage: Usage | None = None) -> list[Fault]:
 
 
 def verdict_of(faults: list[Fault]) -> str:
-    """Such as `overflows memory`."""
+    """The kinds of these faults as a phrase, such as `overflows memory`."""
     return ", and ".join(dict.fromkeys(_VERDICTS[fault.kind] for fault in faults))
 
 
 def origin_of(result: Result) -> str:
-    """Of a plan that can have faults."""
+    """Why a plan can have faults: "Imported" or "Outdated"."""
     return "Imported" if result.imported else "Outdated"
 
 
 def refuse_faulty(result: Result) -> None:
-    """An outdated plan that only overflows may well be running today, so it gets a warning."""
+    """Raises `InputError` if an imported or outdated plan has faults.
+
+    An outdated plan that only overflows memory may well be running today, so it gets a warning.
+    """
     if faults := imported_faults(result):
         heading = (
             f"This {origin_of(result).lower()} plan {verdict_of(faults)}. "

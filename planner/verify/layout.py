@@ -1,4 +1,4 @@
-"""Whether placements describe shards at all. Nothing else can be checked or priced until then."""
+"""Checks that placements describe valid shards, before anything else is checked or priced."""
 
 from collections.abc import Iterator, Sequence
 
@@ -57,7 +57,7 @@ def _tiling_faults(entry: Entry, placement: Placement) -> Iterator[str]:
 
 
 def _cover(runs: list[tuple[int, int]], size: int) -> bool:
-    """Whether these starts and lengths follow each other from 0 to `size`."""
+    """Whether these `(start, length)` runs cover 0 to `size` with no gap or overlap."""
     end = 0
     for start, length in sorted(runs):
         if start != end:

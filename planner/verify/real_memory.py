@@ -17,25 +17,29 @@ from planner.problem.replicas import whole_job
 from planner.problem.result import Result
 from planner.problem.traits import traits_of
 
-# What reports this little under its nominal size is the planned hardware, and its reserve takes
-# the loss. An L4 of "24GiB" shows 22.0, and an A40 of "48GiB" 44.4.
+# A card or host that reports at most this much under its nominal size counts as the planned
+# hardware, and its reserve takes the loss. An L4 of "24GiB" shows 22.0, and an A40 of "48GiB" 44.4.
 _CARD_SHORTFALL, _MOST_CARD_SHORTFALL, _HOST_SHORTFALL = 0.1, 4 * 2**30, 0.05
 _REMEDY = 'Plan again for this hardware, as hardware="auto" does, or with a smaller reserve.'
 
 
 def allocated_by(result: Result) -> Usage:
-    """Without the margin for torchrec's estimator, which nothing allocates."""
+    """The plan's usage without `torchrec_margin`, which is memory that nothing allocates."""
     cluster = result.problem.cluster.model_copy(update={"torchrec_margin": False})
     return usage_of(result.placements, traits_of(result.problem), cluster)
 
 
 def check_capacity(result: Result, rank: int, capacity: int, free: int | None = None) -> None:
-    """For one rank's card. `capacity` leaves out what other processes hold of it."""
+    """Raises `InputError` if a rank's GPU is too small or too full for the plan.
+
+    It only warns where a smaller GPU cuts the reserve in proportion. `capacity` is the GPU's
+    memory, less what other processes hold of it.
+    """
     cluster, usage = result.problem.cluster, allocated_by(result)
     memory = usage.memory
     need = int(usage.by_rank(memory.device)[rank])
     if result.outdated:
-        # It already runs somewhere, so only what no estimate can be wrong about counts.
+        # The plan may already be running, so count only weights, state and caches, which are exact.
         offloaded = memory.host > 0
         tables = memory.cache + (memory.weights + memory.optimizer) * ~offloaded
         need = int(usage.by_rank(tables)[rank])
@@ -72,7 +76,10 @@ def check_capacity(result: Result, rank: int, capacity: int, free: int | None = 
 
 
 def check_host(result: Result, ranks: Sequence[int], device: Device, overhead: int = 0) -> None:
-    """For the ranks that share this host. `overhead` is for processes that have yet to start."""
+    """Raises `InputError` if this host's memory is too small or too full for its `ranks`.
+
+    `overhead` is the bytes for processes that have yet to start.
+    """
     cluster, usage = result.problem.cluster, allocated_by(result)
     memory = usage.memory
     peak, tables = memory.host, (memory.weights + memory.optimizer) * (memory.host > 0)
@@ -105,7 +112,7 @@ def check_host(result: Result, ranks: Sequence[int], device: Device, overhead: i
 
 
 def host_bytes() -> tuple[int | None, int | None]:
-    """This host's memory, and how much is free or can be freed. None where the system is silent."""
+    """This host's bytes of memory, and how many are free or can be freed. None if unknown."""
     size, free = None, None
     with suppress(InputError):
         size = host_memory()

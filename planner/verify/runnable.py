@@ -7,10 +7,10 @@ from planner.verify import find_faults
 
 
 def runnable(result: Result, device: Device, heading: str) -> tuple[Result, list[str]]:
-    """The plan as it can run there, with a warning if that is another. `heading` opens a refusal.
+    """The plan as it can run on `device`, with a warning if it had to be changed.
 
     Where a plan for accelerators is tried on CPUs, tables that only their kernels can run as
-    planned become table_wise.
+    planned become table_wise. Any other fault raises an `InputError` that begins with `heading`.
     """
     problem = result.problem
     faults = [
@@ -34,7 +34,10 @@ def runnable(result: Result, device: Device, heading: str) -> tuple[Result, list
 
 
 def _with_whole_tables(result: Result) -> Result | None:
-    """In rounds, since a table that moves can leave another's empty shard alone in its kernel."""
+    """The plan with the tables that are unsafe on CPUs made table_wise. None if that fails.
+
+    It repeats, since a table that moves can leave another's empty shard alone in its kernel.
+    """
     problem, placements = result.problem, list(result.placements)
     inference = problem.mode == "inference"
     changeable = ("column_wise",) if inference else (*ROW_SPLIT_TYPES, "data_parallel")

@@ -1,4 +1,4 @@
-"""What one table's shards must keep to. Each check is a fault in words, and whether it holds."""
+"""Checks each table's shards. A `*_checks` function maps each fault's text to True if found."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,6 +17,8 @@ from planner.problem.traits import Traits
 
 
 class Placed(NamedTuple):
+    """A table with its placement and its first shard."""
+
     entry: Entry
     traits: Traits
     placement: Placement
@@ -113,7 +115,7 @@ def inference_checks(placed: Placed, cluster: Cluster, device: words.Device) -> 
 def release_checks(
     problem: Problem, placed: Placed, device: words.Device, variable_batch: bool
 ) -> dict[str, bool]:
-    """The limits of one torchrec release, on one kind of device."""
+    """Checks the limits of the job's torchrec release on this kind of device."""
     table, kind, release = placed.traits, placed.placement.sharding_type, problem.release
     dense, variable = kind == "data_parallel", variable_batch and not table.sequence
     widest, widest_pooled = problem.cluster.widest_fused_shard, release.widest_pooled_shard
@@ -178,7 +180,10 @@ def replica_checks(problem: Problem, placed: Placed) -> dict[str, bool]:
 
 
 def group_faults(problem: Problem, placements: Sequence[Placement]) -> Iterator[tuple[str, str]]:
-    """Each with what the tables must, or must not, share: a device or a host."""
+    """Yields `(unit, message)` for each broken `together`, `apart` or tower group.
+
+    The unit is what the tables must, or must not, share: "device" or "host".
+    """
     local = problem.cluster.local_world_size
     sharing: dict[tuple[str, str], dict[str, set[int]]] = defaultdict(dict)
     apart: dict[str, dict[int, str]] = defaultdict(dict)
