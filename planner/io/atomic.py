@@ -15,7 +15,7 @@ _USUAL_REMEDY = "Name a file in a folder that exists and that you may write to."
 
 
 class _Saved(str):
-    """A file's text. A prompt or a notebook shows where it went, and not all of it."""
+    """A saved file's text, whose repr shows only its length and path, to keep notebooks tidy."""
 
     path: str
 
@@ -24,7 +24,7 @@ class _Saved(str):
 
 
 def saved(text: str, path: str | os.PathLike[str] | None) -> str:
-    """The text, which is also written to `path` if there is one."""
+    """Returns the text, and also writes it to `path` if there is one."""
     if path is None:
         return text
     write_text(path, text)

@@ -1,4 +1,4 @@
-"""Tells from a checkpoint's keys and chunks how its tables were sharded, and who held their state.
+"""Infers from a checkpoint's keys and chunks how its tables were sharded and optimised.
 
 A table's weights are under `PATH.embedding_bags.NAME.weight`. Its optimizer state has the same key
 behind `state.`, followed by `.NAME.momentum1` if it was fused, and by a dense optimizer's own
@@ -26,12 +26,12 @@ _Values = Mapping[str, Saved]
 
 
 def is_checkpoint(path: str | os.PathLike[str]) -> bool:
-    """Whether it is to be read as one: any folder, or a folder's metadata."""
+    """Whether the path is to be read as a checkpoint: any folder, or a `.metadata` file."""
     return os.path.isdir(path) or (os.path.basename(path) == METADATA and os.path.isfile(path))
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> Former:
-    """Reads only metadata: the folder's own, or else that of its subfolders."""
+    """Reads a checkpoint's sharding from the folder's metadata, or else from its subfolders'."""
     folder = Path(path) if os.path.isdir(path) else Path(path).parent
     values = _values_in(folder)
     weights = _weights(values)
@@ -92,7 +92,7 @@ def _weights(values: _Values) -> dict[Key, Saved]:
 
 
 def _states(values: _Values) -> tuple[dict[Key, dict[str, Saved]], SavedState]:
-    """Each table's optimizer state by its name, and whether other parameters have any."""
+    """Each table's optimizer state by the state's name, and which kind of state was saved."""
     states: dict[Key, dict[str, Saved]] = {}
     of_others = False
     for key, value in values.items():
@@ -127,7 +127,11 @@ def _table(key: Key, weight: Saved, state: _Values, world: int) -> FormerTable:
 
 
 def _sharding_type(chunks: list[Chunk], world: int) -> ShardingType:
-    """A whole table that has no state may also have been a replica: only one rank saves those."""
+    """Infers a table's sharding type from its chunks.
+
+    A whole table with no state counts as table_wise. It may also have been data_parallel, since
+    only one rank saves those.
+    """
     column_blocks = len({chunk.offsets[1] for chunk in chunks})
     if len(chunks) <= column_blocks:
         return "column_wise" if column_blocks > 1 else "table_wise"

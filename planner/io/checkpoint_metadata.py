@@ -33,7 +33,7 @@ _RANK_OF_FILE = re.compile(r"__(\d{1,5})_\d+\.\w+$")
 class Chunk(NamedTuple):
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
-    # Whose file holds it.
+    # The rank whose file holds it.
     rank: int
 
 
@@ -45,7 +45,7 @@ class Saved(NamedTuple):
 
 
 class _StandIn:
-    """Takes any arguments, and keeps only the attributes that were pickled by name."""
+    """An inert stand-in for any pickled class. It keeps only attributes pickled by name."""
 
     def __init__(self, *arguments: Any) -> None:
         pass

@@ -24,12 +24,15 @@ def is_factory(path: Path) -> bool:
 
 
 def read_factory(name: str) -> Job:
-    """The factory returns what `plan()` takes as tables, or a mapping of its arguments."""
+    """Imports and calls `module:factory`, and returns the job that it describes.
+
+    The factory returns what `plan()` takes as tables, or a mapping of its arguments.
+    """
     module, _, attribute = name.rpartition(":")
     if module.endswith(".py") and (os.path.isfile(module) or "/" in module):
         dotted = ".".join(Path(module).with_suffix("").parts)
         raise InputError(f"{name}: name the module, and not its file: {dotted}:{attribute}.")
-    # As `python -m` has it, which the installed command does not.
+    # `python -m` puts the working folder on the path, and the installed command does not.
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     # What the user's code prints must not end up in our JSON.
@@ -76,7 +79,10 @@ def _made(name: str, module: str, attribute: str) -> Any:
 
 
 def _raised(error: BaseException) -> str:
-    """With the first line of the user's own code, since the command shows no traceback."""
+    """Describes an exception, with the first line of the user's own code in its traceback.
+
+    The command shows no traceback.
+    """
     frames = traceback.extract_tb(error.__traceback__)
     machinery = (__file__, pkgutil.__file__)
     own = (f for f in frames if f.filename not in machinery and "importlib" not in f.filename)

@@ -125,7 +125,7 @@ JOB_KEYS = (
 
 @dataclass
 class Job:
-    # Only those that the file gives, named and typed as `plan()` takes them.
+    # The arguments that the file gives, named and typed as `plan()` takes them.
     arguments: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     # The job file, and each file that it leads to.
@@ -133,7 +133,7 @@ class Job:
 
 
 def is_job_file(path: str | os.PathLike[str]) -> bool:
-    """Tells a job from a tables file. Raises for YAML or JSON that cannot be read as either."""
+    """Whether the path is a job file, not a tables file. Raises for unreadable YAML or JSON."""
     if not os.fspath(path).lower().endswith(SUFFIXES):
         return False
     root = read_document(path, ErrorList(os.fspath(path))).mapping
@@ -162,7 +162,7 @@ def _check_version(root: Node, errors: ErrorList) -> None:
     node = root.mapping.get("format_version")
     version = replace(node, quoted=False).data() if node else FORMAT_VERSION
     if type(version) in (int, float) and version > FORMAT_VERSION:
-        # Its other faults may be none, to the release that wrote it.
+        # Report nothing else: what looks wrong here may be valid in the newer format.
         raise InputError(
             f"{errors.source}: format_version is {version}, and this shardplan reads up to "
             f"{FORMAT_VERSION}. Upgrade shardplan."
@@ -220,7 +220,10 @@ class _Reader:
         return path
 
     def _statistics(self, node: Node) -> Path:
-        """It need not exist yet: the job may be what they are collected for."""
+        """The path of the statistics file.
+
+        It need not exist yet: this job may be the one that they are collected for.
+        """
         if node.text is None:
             raise InputError("expected the path of a file from Statistics.to_json().")
         self.job.files.append(path_from(self.path.parent, node.text))
@@ -228,7 +231,7 @@ class _Reader:
 
     def _hardware(self, node: Node) -> Any:
         if not isinstance(node.value, list):
-            # "auto" is left for `plan()`, so that an override spares this machine the question.
+            # "auto" is left for `plan()`, so that nothing is detected if a flag overrides it.
             return AUTO if (node.text or "").lower() == AUTO else self._profile(node)
         if not node.value:
             raise InputError("the list is empty. Give one profile for each host.")
@@ -268,6 +271,7 @@ class _Reader:
         return self.errors.build(SolveOptions, node, node.data())
 
     def _tried(self, node: Node, label: str, read: Callable[[Any], Any], value: Any) -> Any:
+        """Returns `read(value)`, or records its `InputError` at `node` and returns None."""
         try:
             return read(value)
         except InputError as error:

@@ -1,4 +1,4 @@
-"""Lays a command's flags over a job file, a tables file, a log or a factory."""
+"""Combines a command's flags with a job file, a tables file, a log or a factory."""
 
 import os
 import re
@@ -37,7 +37,10 @@ def job_with_flags(
     options: Mapping[str, Any] | None = None,
     **others: Any,
 ) -> Job:
-    """`others` are arguments of `plan()`. A value of None, there or in `options`, is not given."""
+    """The job at `path`, with the flags overriding it. Raises if any of `needed` is missing.
+
+    `others` are arguments of `plan()`. A value of None, there or in `options`, counts as not given.
+    """
     job = Job() if path is None else _job_in(path)
     arguments = job.arguments
     if others.get("previous") is not None:
@@ -71,7 +74,10 @@ def refuse_lacking(path: Path | None, needed: Sequence[str], known: Mapping[str,
 
 
 def check_output(output: Path, job: Job, flag: str = "--output") -> None:
-    """Before the search, so that a mistake costs none of its time."""
+    """Raises if `output` is an input file or a folder, or if its folder is missing.
+
+    Call it before the search, so that a mistake costs none of its time.
+    """
     if os.path.exists(output) and any(
         os.path.exists(file) and os.path.samefile(output, file) for file in job.files
     ):
@@ -95,7 +101,7 @@ def _job_in(path: Path) -> Job:
         return read_factory(str(path))
     if not is_plan_file(path):
         return read_job(path) if is_job_file(path) else Job({"tables": path}, files=[path])
-    # Only what flags add to. The plan itself stands for the rest.
+    # Take only the options and rules, which flags add to. The plan's file supplies the rest.
     saved = plan_json.load(path)
     job = Job({"tables": path, "options": saved.options}, files=[path])
     if rules := {keyed.key: keyed.rule for keyed in saved.problem.rules}:

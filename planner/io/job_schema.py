@@ -19,7 +19,7 @@ _TEXT: _Schema = {"type": "string"}
 
 
 class _AsWritten(GenerateJsonSchema):
-    """pydantic describes a value as it is once converted, and a file holds it as written."""
+    """Describes values as a file writes them, where pydantic describes them once converted."""
 
     def function_before_schema(self, schema: Any) -> _Schema:
         converted = super().function_before_schema(schema)

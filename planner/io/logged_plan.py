@@ -21,12 +21,15 @@ TYPES: dict[str, ShardingType] = {
     "TWCW": "table_column_wise",
     "GS": "grid_shard",
 }
-# In a cell of the swap's report, for what the job did not state.
+# Stands in a cell of `CpSatPlanner`'s report for what the job did not state.
 UNKNOWN = "?"
 
 
 class Logged(NamedTuple):
-    """One table, and what was chosen for it. torchrec sorts `ranks`. Without a plan it has none."""
+    """One table of a log, and how it was sharded.
+
+    torchrec logs `ranks` sorted. They are empty if the log holds no plan.
+    """
 
     table: Table
     place: str
@@ -35,7 +38,7 @@ class Logged(NamedTuple):
     ranks: tuple[int, ...]
     shard_width: int
     rule: Rule
-    # Only the swap's log holds these.
+    # Only `CpSatPlanner`'s log holds these.
     optimizer: Optimizer | None
     has_zero_rate: bool
     own_init: bool
@@ -96,19 +99,19 @@ class LoggedJob(NamedTuple):
 
 
 class PlannerLog(NamedTuple):
-    """None stands for what the log does not hold."""
+    """What was read from a planner's log. None stands for what the log does not hold."""
 
     source: str
     rows: list[Logged]
     # The arguments of `plan()` that it states as such.
     stated: dict[str, Any]
-    # Of one device, in bytes. Both are 0 for CPUs.
+    # The memory and the reserve of one device, in bytes. Both are 0 for CPUs.
     device_memory: int | None
     reserve: int | None
     seconds: float | None
-    # That lines may be missing, or that it holds several plans.
+    # Warnings that lines may be missing, or that the log holds several plans.
     doubts: tuple[str, ...]
-    # Those, and what it leaves open about its tables.
+    # The `doubts`, and warnings about what the log leaves open about its tables.
     warnings: list[str]
     # Whether `CpSatPlanner` wrote it, and not torchrec's planner.
     by_swap: bool
@@ -123,7 +126,7 @@ class PlannerLog(NamedTuple):
 
     @property
     def local_world_size(self) -> int | None:
-        """In torchrec's log, only shards that span whole hosts give it away."""
+        """The ranks per host. torchrec's log shows that only in shards that span whole hosts."""
         if self.by_swap:
             return int(self.stated["local_world_size"])
         for row in self.rows:
@@ -141,7 +144,7 @@ class PlannerLog(NamedTuple):
         return {name: value for name, value in found.items() if value is not None}
 
     def as_former(self) -> Former:
-        """The logged plan, as one to stay close to."""
+        """The logged plan, for use as `previous`. Raises if the log holds no plan."""
         if not all(row.ranks for row in self.rows):
             raise InputError(
                 f"{self.source} holds tables, but no plan. Give the log of a job that ran."

@@ -73,7 +73,10 @@ def dumps(result: Result, step_ms: float) -> str:
 
 
 def _with_stated_factors(problem: Problem) -> dict[str, Any]:
-    """A pooling factor of 1 that was stated is known, and the default is only a guess."""
+    """The problem as JSON data without defaults, but with every stated pooling factor.
+
+    A pooling factor of 1 that was stated is known, and the default is only a guess.
+    """
     plain = without_defaults(problem)
     for entry, stored in zip(problem.entries, plain["entries"], strict=True):
         if states_pooling_factors(entry.table):

@@ -47,7 +47,10 @@ _Line = tuple[int, str]
 
 
 def log_in(path: str | os.PathLike[str]) -> PlannerLog | None:
-    """None for a file of another kind. A pipe can be read only once, so it is left alone."""
+    """Reads the file as a planner's log, or returns None if it is of another kind.
+
+    A pipe can be read only once, so it is left alone.
+    """
     source = os.fspath(path)
     if source.lower().endswith(_OTHER_SUFFIXES) or not os.path.isfile(source):
         return None
@@ -69,7 +72,7 @@ def read_log(path: str | os.PathLike[str]) -> PlannerLog:
 def _parsed(source: str, text: str) -> PlannerLog:
     framed = enumerate(map(_FRAMED.findall, text.split("\n" if "\n" in text else "\r")), 1)
     lines = [(number, max(found, key=len).strip()) for number, found in framed if found]
-    # Where ranks write at once, all lines of the last to begin still follow its title.
+    # Start at the last title. Even if ranks write at once, all lines of that report follow it.
     start = max((index for index, (_, line) in enumerate(lines) if line == TITLE), default=0)
     earlier, lines = lines[:start], lines[start:]
     own = headlines_in(f"{source}: line {lines[0][0]}", [s for _, s in lines]) if lines else None
@@ -80,7 +83,7 @@ def _parsed(source: str, text: str) -> PlannerLog:
         if errors:
             raise errors.error()
         records = {place: shared | record for place, record in records.items()}
-        rows = list(_rows(records, _has_only_halves(lines, records), errors))
+        rows = list(_rows(records, _has_only_fp16(lines, records), errors))
     if not own and all(set(row.table.pooling_factors) == {1.0} for row in rows):
         rows = [row._replace(table=_with_unknown_pooling(row.table)) for row in rows]
     known = {line for _, line in lines}
@@ -107,14 +110,17 @@ def _is_row(line: str) -> bool:
 
 
 def _with_unknown_pooling(table: Table) -> Table:
-    """Ones are torchrec's default. Several of them must stay, since they count the features."""
+    """The table with a single pooling factor unset, since 1 is only torchrec's default.
+
+    Several ones must stay, since they count the features.
+    """
     if len(table.pooling_factors) > 1:
         return table
     return Table(**table.model_dump(exclude_unset=True, exclude={"pooling_factors"}))
 
 
 def _records(source: str, lines: Sequence[_Line], errors: ErrorList) -> dict[str, dict[str, str]]:
-    """The cells of each table by their heading, under the place of its line."""
+    """Each table's cells by heading, keyed by the place of its line, such as `line 12`."""
     at, header = next(((n, _GAP.split(s)) for n, s in lines if s.startswith("FQN")), (0, []))
     if not header:
         raise InputError(f"{source}: {_NO_REPORT}")
@@ -143,7 +149,10 @@ def _records(source: str, lines: Sequence[_Line], errors: ErrorList) -> dict[str
 def _gaps(
     lines: Sequence[_Line], records: dict[str, dict[str, str]], errors: ErrorList
 ) -> Iterator[str]:
-    """Collectors of logs drop and cut lines, which the log's own count of tables shows up."""
+    """Checks the listed tables against the log's own count. Yields a warning if it has none.
+
+    Log collectors drop and cut lines. A count that differs is added to `errors`.
+    """
     listed = Counter(record["Compute Kernel"] for record in records.values())
     counted = {found[1]: int(found[2]) for found in _matches(lines, r"([a-z_]+): (\d{1,9})")}
     if not counted:
@@ -157,7 +166,7 @@ def _gaps(
 
 
 def _rows(
-    records: dict[str, dict[str, str]], only_halves: bool, errors: ErrorList
+    records: dict[str, dict[str, str]], only_fp16: bool, errors: ErrorList
 ) -> Iterator[Logged]:
     reader = RowReader(errors)
     header = list(next(iter(records.values()), ()))
@@ -173,12 +182,12 @@ def _rows(
         return
     for table, (place, record) in zip(tables, records.items(), strict=True):
         try:
-            yield _logged(table, place, record, only_halves)
+            yield _logged(table, place, record, only_fp16)
         except ValueError as error:
             errors.add(place, f"{error}. Give the line as torchrec wrote it.")
 
 
-def _logged(table: Table, place: str, record: dict[str, str], only_halves: bool) -> Logged:
+def _logged(table: Table, place: str, record: dict[str, str], only_fp16: bool) -> Logged:
     features, settings = len(table.pooling_factors), dict[str, Any]()
     if (unknown := record.get("Pooling Factors", "").count(UNKNOWN)) > 1:
         # Only a rule can count features without stating their pooling factors.
@@ -202,7 +211,7 @@ def _logged(table: Table, place: str, record: dict[str, str], only_halves: bool)
     storage = next((cell for name, cell in record.items() if name.startswith("Storage")), "")
     stored = sum(map(float, re.findall(rf"{_NUMBER} GB", storage))) * _GIB
     as_fp32 = 4 * table.num_embeddings * table.embedding_dim
-    if only_halves or (storage and stored + 2 * _ROUNDING_BYTES < as_fp32):
+    if only_fp16 or (storage and stored + 2 * _ROUNDING_BYTES < as_fp32):
         table = table.model_copy(update={"dtype": "fp16"})
     width = re.search(r"\(([1-9]\d*)\)", record.get("Emb Dim (CW Dim)", ""))
     kind, kernel = TYPES[record["Sharding"]], record["Compute Kernel"]
@@ -223,8 +232,12 @@ def _ranks(cell: str) -> tuple[int, ...]:
     return tuple(rank for span in spans for rank in span)
 
 
-def _has_only_halves(lines: Sequence[_Line], records: dict[str, dict[str, str]]) -> bool:
-    """Newer releases sum the weights apart from optimizer state, which can hide a table's dtype."""
+def _has_only_fp16(lines: Sequence[_Line], records: dict[str, dict[str, str]]) -> bool:
+    """Whether the log's total of weights shows that all tables are fp16.
+
+    Newer releases log that total. A table's own size includes optimizer state, which can hide its
+    dtype.
+    """
     texts = [line for _, line in lines]
     if "Compute Kernels Embedding Weights:" not in texts:
         return False
@@ -241,7 +254,7 @@ def _has_only_halves(lines: Sequence[_Line], records: dict[str, dict[str, str]])
 def _assumptions(
     rows: Sequence[Logged], records: dict[str, dict[str, str]], by_swap: bool
 ) -> Iterator[str]:
-    """What the log leaves open about its tables."""
+    """Warnings about what the log leaves open about its tables, and what was assumed."""
     if not by_swap:
         yield (
             "The log gives no table's pooling or dtype. Assumed sum, and fp32 unless its sizes "
@@ -274,13 +287,13 @@ def _first(lines: Sequence[_Line], pattern: str) -> float | None:
 
 
 def _memory(lines: Sequence[_Line]) -> tuple[int | None, int | None]:
-    """A device's bytes, and those that are reserved or hold the dense model and the batches.
+    """A device's bytes, and its reserve, which includes the dense model and the batches.
 
-    Sizes are told by their form, since lines of other ranks can part them from their titles.
+    Sizes are recognised by their form, since lines of other ranks can part them from their titles.
     """
     reserved = _first(lines, rf"HBM: {_NUMBER} GB")
     pairs = _matches(lines, rf"HBM: {_NUMBER} GB, DDR: {_NUMBER} GB")
-    # The memory to plan with has all of the host's.
+    # The usable memory is the pair with the most DDR, since that has all of the host's.
     sizes = [hbm for _, hbm in sorted({(float(pair[2]), float(pair[1])) for pair in pairs})]
     if reserved is None or not sizes:
         return None, None

@@ -18,7 +18,7 @@ def dumps(recorded: StatisticsRecord) -> str:
 
 
 def recorded_of(given: Any) -> StatisticsRecord:
-    """Of a `Statistics`, its JSON text or its file."""
+    """The record of a `Statistics` object, of its JSON text or of its file."""
     if isinstance(found := getattr(given, "_recorded", given), StatisticsRecord):
         return found
     if not isinstance(given, str | bytes | os.PathLike):

@@ -11,7 +11,10 @@ _MOST_MIB = 512
 
 
 def parse(given: Any, kind: str, newest_version: int, remedy: str) -> tuple[str, Any]:
-    """Of JSON text or a file: its name for messages, and its value."""
+    """Parses JSON text or a file. Returns its name for messages, and its value.
+
+    Raises `InputError` if it is damaged, or is of this `kind` and newer than `newest_version`.
+    """
     text: str | bytes
     if isinstance(given, bytes):
         source, text = "The JSON text", given
@@ -30,7 +33,7 @@ def parse(given: Any, kind: str, newest_version: int, remedy: str) -> tuple[str,
     except (ValueError, RecursionError) as error:
         raise InputError(f"{source} is damaged: {error}. {remedy}.") from None
     fields = document if isinstance(document, dict) else {}
-    # Another kind of file counts its versions apart, and the caller refuses it.
+    # Another kind of file has its own version numbers, and the caller refuses it.
     version = fields.get("format_version") if fields.get("format", kind) == kind else None
     if type(version) is int and version > newest_version:
         raise InputError(
@@ -41,7 +44,7 @@ def parse(given: Any, kind: str, newest_version: int, remedy: str) -> tuple[str,
 
 
 def laid_out(value: Any, indent: str = "") -> str:
-    """One line for each table, so that a diff shows which ones changed."""
+    """The value as JSON with one line for each table, so that a diff shows which changed."""
     inner = indent + "  "
     if isinstance(value, dict) and value:
         items = [f"{inner}{json.dumps(key)}: {laid_out(value[key], inner)}" for key in value]

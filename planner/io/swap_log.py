@@ -58,7 +58,10 @@ def report_lines(result: Result, step_ms: float, seconds: float) -> Iterator[str
 
 
 def headlines_in(place: str, lines: Sequence[str]) -> tuple[LoggedJob, dict[str, str]] | None:
-    """The job, and the cells that all tables share by their heading. None for torchrec's report."""
+    """Reads the lines under the title of `CpSatPlanner`'s report. None for torchrec's report.
+
+    Returns the job, and the cells that all tables share, by their heading.
+    """
     marks = (_PLANNER, _JOB, _SHARED)
     planner, job, shared = (next((s for s in lines if s.startswith(m)), "") for m in marks)
     if not planner and not shared:
@@ -81,7 +84,10 @@ def headlines_in(place: str, lines: Sequence[str]) -> tuple[LoggedJob, dict[str,
 
 
 def _job(problem: Problem) -> dict[str, Any]:
-    """With replicas, this is one sharding group, which is also what torchrec's planner logs."""
+    """The job's settings for the report, by heading.
+
+    With replicas, they describe one sharding group, which is also what torchrec's planner logs.
+    """
     cluster = problem.cluster
     return {
         "World Size": cluster.world_size,
@@ -126,7 +132,7 @@ def _record(problem: Problem, entry: Entry, traits: Traits, placement: Placement
 
 
 def _runs(ranks: Sequence[int]) -> str:
-    """Such as `0-3,7,5`, in the order of the shards."""
+    """The ranks as text such as `0-3,7,5`, in the order of the shards."""
     runs: list[list[int]] = []
     for rank in ranks:
         if runs and rank == runs[-1][1] + 1:
@@ -143,10 +149,13 @@ def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
 
 
 def _gib(size: int) -> str:
-    """Rounded down, so that a plan which fitted beside its reserve still does when it is read."""
+    """A size as text in GiB, rounded down.
+
+    A plan that fitted beside its reserve then still does when the log is read.
+    """
     return f"{size * 1000 // 2**30 / 1000:.10g} GiB"
 
 
 def _fields(texts: Sequence[str]) -> dict[str, str]:
-    """Raises `ValueError` unless each is a name and a value."""
+    """Parses `name: value` texts into a dict. Raises `ValueError` for any other text."""
     return dict(text.split(": ") for text in texts)

@@ -20,7 +20,7 @@ _OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
 
 
 def read_tables_file(path: str | os.PathLike[str]) -> tuple[list[Table], list[str]]:
-    """The tables, and warnings. A file with no known suffix is read as CSV."""
+    """Reads a file's tables, with warnings. A file with no known suffix is read as CSV."""
     source = os.fspath(path)
     with ErrorList(source) as errors:
         if source.lower().endswith(SUFFIXES):

@@ -14,7 +14,8 @@ _DECIMAL = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d{1,3})?", re.ASC
 _SCALED = re.compile(r"(.*\d)[ \u00a0\u202f]?(k|m|b|bn|g|t)", re.ASCII | re.IGNORECASE)
 _POWERS = {"k": 3, "m": 6, "b": 9, "bn": 9, "g": 9, "t": 12}
 _ZERO_FRACTION = re.compile(r"[.,]0{1,2}$")
-# As East Asian keyboards type digits. Unicode's NFKC would also turn 10 to the 6th into 106.
+# Maps the full-width characters of East Asian keyboards to ASCII. Unicode's NFKC would also turn 10
+# to the 6th into 106.
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _LONGEST_NUMBER = 40
 _FLAGS = {
@@ -24,7 +25,10 @@ _FLAGS = {
 
 
 def whole_number(text: str, decimal_mark: str | None) -> int:
-    """`decimal_mark` is the file's, or None where its other cells do not tell."""
+    """Parses a whole number such as `40000000`, `40,000,000` or `40M`.
+
+    `decimal_mark` is the file's, or None where its other cells do not tell.
+    """
     if text.isascii() and text.isdecimal() and len(text) <= _LONGEST_NUMBER:
         return int(text)
     shorter = _ZERO_FRACTION.sub("", text)

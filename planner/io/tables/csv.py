@@ -33,7 +33,7 @@ def has_header(text: str) -> bool:
 
 
 def _find_header(source: str, lines: Sequence[str]) -> tuple[int, str]:
-    """The line and the delimiter that give the most required columns."""
+    """The index of the line, and the delimiter, that give the most required columns."""
     known, before, delimiter = max(
         (
             (required_in(line.split(mark, _MOST_COLUMNS)), -index, mark)

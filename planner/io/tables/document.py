@@ -18,7 +18,7 @@ _EXAMPLE = "{name: user, num_embeddings: 40M, embedding_dim: 128}"
 
 
 def read_tables_document(root: Node, errors: ErrorList) -> tuple[list[Table], list[str]]:
-    """Of a whole file, whose tables may lie under a `tables` key."""
+    """Reads the tables of a whole file, with warnings. They may lie under a `tables` key."""
     free = {key: node for key, node in root.mapping.items() if key.startswith(FREE_PREFIX)}
     rest = {key: node for key, node in root.mapping.items() if key not in free}
     if "tables" in rest and not is_table(rest["tables"]):
@@ -54,17 +54,18 @@ def is_table(node: Node) -> bool:
 
 
 def _records(node: Node, errors: ErrorList) -> Iterator[Node]:
+    """Yields a node for each table, whichever of the known layouts the document has."""
     top = node.mapping
     if isinstance(node.value, list):
         first = node.value[0] if node.value else node
         headed = isinstance(first.value, list) and required_in(_texts(first))
-        yield from _under(first, node.value[1:], errors) if headed else node.value
+        yield from _with_headings(first, node.value[1:], errors) if headed else node.value
     elif isinstance(node.value, str) or is_table(node):
         yield node
     elif "data" in top and isinstance(top["data"].value, list):
         # pandas' "split", and its "table".
         rows = _items(top["data"])
-        records = list(_under(top["columns"], rows, errors)) if "columns" in top else rows
+        records = list(_with_headings(top["columns"], rows, errors)) if "columns" in top else rows
         labels = _items(top["index"]) if "index" in top else []
         if len(labels) == len(records) and not _counts([label.text for label in labels]):
             records = list(map(_named, records, labels))
@@ -82,7 +83,8 @@ def _records(node: Node, errors: ErrorList) -> Iterator[Node]:
             yield _named(record, replace(record, value=key, quoted=True))
 
 
-def _under(header: Node, rows: list[Node], errors: ErrorList) -> Iterator[Node]:
+def _with_headings(header: Node, rows: list[Node], errors: ErrorList) -> Iterator[Node]:
+    """Yields each row, a list of values, as a mapping by the headings of `header`."""
     headings = _texts(header)
     for index, cause in doubts(headings):
         if headings.count(headings[index]) > 1:
@@ -95,7 +97,10 @@ def _under(header: Node, rows: list[Node], errors: ErrorList) -> Iterator[Node]:
 
 
 def _from_columns(columns: dict[str, Node], errors: ErrorList) -> Iterator[Node]:
-    """Each column is a list or, as pandas writes by default, a mapping by row label."""
+    """Yields a mapping for each table, from a document that is laid out by columns.
+
+    Each column is a list or, as pandas writes by default, a mapping by row label.
+    """
     rows: dict[str, dict[str, Node]] = {}
     length = max(len(_items(column)) for column in columns.values())
     for heading, column in columns.items():
@@ -152,5 +157,5 @@ def _texts(node: Node) -> list[str]:
 
 
 def _counts(labels: list[Any]) -> bool:
-    """Whether these are pandas' default row labels, which are no names."""
+    """Whether the labels are pandas' default ones (0, 1, 2 and so on), and so are not names."""
     return labels == [str(index) for index in range(len(labels))]

@@ -32,7 +32,10 @@ _EXCEL_ROWS = 2**20
 
 
 class SheetCell(NamedTuple):
-    """`value` is a `ValueError` for a cell that holds an error, or a formula with no result."""
+    """A cell's value and its number format.
+
+    `value` is a `ValueError` for a cell that holds an error, or a formula with no result.
+    """
 
     value: Any
     number_format: str = ""
@@ -46,7 +49,7 @@ class Sheet(NamedTuple):
 
 
 def read_sheet(source: str) -> Sheet | None:
-    """The one visible sheet that has a header, if there is any."""
+    """Reads the visible sheet with the best header. None if none has one. Raises on a tie."""
     content = read_bytes(source, _MOST_MIB)
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive, warnings.catch_warnings():
@@ -127,7 +130,7 @@ def _cells(sheet: Any, start: int) -> Iterator[Any]:
 
 
 def _fill_merged(rows: dict[int, dict[int, SheetCell]], merged: list[str], header: int) -> None:
-    """A cell that is merged down a column is stored only in its first row."""
+    """Copies each merged cell down its column, since Excel stores it only in its first row."""
     from openpyxl.worksheet.cell_range import CellRange
 
     spans: dict[int, list[tuple[int, int]]] = {}
@@ -173,7 +176,10 @@ def read_excel(source: str, errors: ErrorList) -> tuple[list[Table], list[str]]:
 
 
 def _value(cell: SheetCell | None, field: str | None, numbered: list[str]) -> Any:
-    """Adds to `numbered` each name that may have lost its zeros."""
+    """A cell's value for `field`, or a `ValueError` if Excel has changed it beyond repair.
+
+    Adds to `numbered` each name that may have lost its leading zeros.
+    """
     if cell is None:
         return ""
     value = cell.value

@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-# By folded heading, for every release. Each counts only where no other column gives its field.
+# The field for each heading of any release, in lower case and without spaces or punctuation. Each
+# counts only where no other column gives its field.
 LOG_FIELDS = {
     "fqn": "name",
     "hashsize": "num_embeddings",
@@ -14,7 +15,7 @@ LOG_FIELDS = {
     "weighing": "is_weighted",
 }
 FEATURE_COUNT = "feature_count"
-# Words too common to mean this in a file that has no FQN column.
+# Headings so common that they have this meaning only in a file with an FQN column.
 BESIDE_FQN = {"output": "sequence", "features": FEATURE_COUNT}
 
 _WORDS = {
@@ -25,7 +26,7 @@ _SHARD_WIDTH = re.compile(r"\s*\(\d+\)\s*$")
 
 
 def in_our_words(field: str, cell: Any, qualified: bool) -> Mapping[str, Any]:
-    """The fields that one cell gives. A `qualified` name holds its module's path."""
+    """The `Table` fields that one cell gives. A `qualified` name includes its module's path."""
     if not isinstance(cell, str):
         return {field: cell}
     if field == "name" and qualified:

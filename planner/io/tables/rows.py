@@ -36,7 +36,7 @@ def field_of(heading: str) -> str | None:
 
 
 def required_in(cells: Iterable[Any]) -> int:
-    """How much a row looks like the header."""
+    """How many of the required columns these cells name, to tell which row is the header."""
     texts = (cell for cell in cells if isinstance(cell, str))
     return len({field_of(text) or LOG_FIELDS.get(folded(text)) for text in texts} & set(REQUIRED))
 
@@ -53,7 +53,7 @@ def _columns(header: Sequence[str]) -> dict[int, str]:
 
 
 def doubts(header: Sequence[str], noun: str = "column") -> list[tuple[int, str]]:
-    """Headings that repeat a field, or that look like a misspelling of one that is not given."""
+    """An index and a message for each heading that repeats a field or misspells an absent one."""
     fields = [field_of(heading) for heading in header]
     given, seen, found = set(fields), set(), []
     for index, (heading, name) in enumerate(zip(header, fields, strict=True)):
@@ -81,7 +81,10 @@ _TOTALS = ("total", "totals", "grandtotal", "subtotal", "sum")
 
 
 class Cell(NamedTuple):
-    """`value` is text to parse, a typed value, or a `ValueError` that says why there is none."""
+    """A value, and where it was written.
+
+    `value` is text to parse, a typed value, or a `ValueError` that says why there is none.
+    """
 
     at: Node | str
     value: Any
@@ -111,7 +114,7 @@ class RowReader:
     def add_grid(
         self, at: str, header: Sequence[str], lines: Iterable[tuple[str, Sequence[Any]]]
     ) -> None:
-        """`at` is the header's place, and each line comes with its own."""
+        """Adds the rows under a header. `at` is the header's place, and each line has its own."""
         columns = _columns(header)
         qualified = "module" not in columns.values() and any(
             folded(header[index]) == "fqn" for index in columns
@@ -141,7 +144,10 @@ class RowReader:
             self.add(Row(place, found or {"name": Cell(place, "")}))
 
     def decimal_mark(self, default: str | None) -> str | None:
-        """The mark that the file's numbers prove, or `default` where they prove none."""
+        """The decimal mark that the file's numbers prove, or `default` if they prove none.
+
+        None if they prove both.
+        """
         marks = {
             cells.decimal_mark_of(part)
             for row in self.rows
@@ -152,7 +158,7 @@ class RowReader:
         return marks.pop() if len(marks) == 1 else None if marks else default
 
     def tables(self, mark: str | None) -> tuple[list[Table], list[str]]:
-        """The tables that have no faults, and warnings."""
+        """The tables without errors, and warnings. `mark` is the file's decimal mark."""
         tables: list[Table] = []
         first_seen: dict[tuple[str, str], Row] = {}
         rows_above = 0
