@@ -1,1 +1,1 @@
-"""torchrec's plans: importing one, and setting that of its planner beside ours."""
+"""Imports torchrec's plans, and compares its planner's plan with ours."""

@@ -35,6 +35,8 @@ _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 
 class Contest(NamedTuple):
+    """Both planners' results and planning times for one job, from which a `Comparison` is made."""
+
     ours: Result
     # None if time ran out when the job was planned again.
     our_seconds: float | None
@@ -43,7 +45,7 @@ class Contest(NamedTuple):
     failure: str | None
     notes: list[str]
     from_log: bool = False
-    # What views call the source of `theirs`.
+    # The name under which reports show the planner that made `theirs`.
     author: str = "torchrec"
 
 
@@ -69,11 +71,11 @@ class Comparison(Generic[_Plan]):
 
     @property
     def diff(self) -> Diff | None:
-        """From torchrec's plan to ours."""
+        """The changes from torchrec's plan to ours, or None if torchrec found no plan."""
         return None if self._theirs is None else Diff(self._theirs, self._ours)
 
     def to_dict(self) -> dict[str, Any]:
-        """All of it, ready for JSON."""
+        """The whole comparison as a dict that can be written as JSON."""
         diff = self.diff
         return {
             "objective": self._ours.result.problem.objective,
@@ -85,7 +87,7 @@ class Comparison(Generic[_Plan]):
         }
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
-        """One self-contained page to explore both plans, also written to `path`."""
+        """Return a self-contained page that explores both plans, and write it to any `path`."""
         return atomic.saved(page_of(self._view().title, self._repr_html_()), path)
 
     def __repr__(self) -> str:
@@ -120,7 +122,7 @@ class Comparison(Generic[_Plan]):
             faults_part(self._faults, f"Faults of {self._author}'s plan"),
             Bullets("torchrec's error", [failure] if failure else [], alarming=True),
             Bullets("Where the jobs differ", self.notes),
-            # Nobody has seen them yet, and they say what the log left open.
+            # The user has not seen a log's warnings yet, and they say what the log left open.
             Bullets("Warnings", self._ours.result.warnings * self._from_log, alarming=True),
         ]
         return View(f"{title_of(self._ours.result)}, beside {self._author}'s", self._facts(), parts)

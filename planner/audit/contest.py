@@ -1,4 +1,4 @@
-"""Runs both planners on one job, with a clock on each."""
+"""Runs our planner and torchrec's on one job, and times each."""
 
 import time
 from collections.abc import Sequence
@@ -50,7 +50,11 @@ def contest_of(
 
 
 def _ours(result: Result) -> tuple[Result, float | None]:
-    """A plan holds no time, so its job is planned again, on the machine that times torchrec."""
+    """Return our result, and the seconds that planning takes on the machine that times torchrec.
+
+    A plan does not store its planning time, so the job is planned again. The new plan is returned
+    only if `result` was imported. Otherwise `result` is, with None for the seconds if time ran out.
+    """
     start = time.perf_counter()
     try:
         again = solve_problem(result.problem, result.options, (), policy=policy_in(result))
@@ -62,6 +66,7 @@ def _ours(result: Result) -> tuple[Result, float | None]:
 
 
 def _unseen_optimizers(problem: Problem) -> list[str]:
+    """A note that names the tables whose optimizer state torchrec does not count, if any."""
     unseen = [
         entry.label
         for entry, table in zip(problem.entries, traits_of(problem), strict=True)

@@ -17,6 +17,7 @@ from planner.verify.warnings import warnings_of
 
 
 def audited(sharding_plan: Any, job: Arguments) -> Result:
+    """Import a `ShardingPlan` as a result for the model and hardware that `job` describes."""
     if not hasattr(job.tables, "named_modules"):
         raise InputError(
             f"model must be the nn.Module that the plan is for, not a {type(job.tables).__name__}. "
@@ -44,7 +45,7 @@ def imported_result(
 ) -> Result:
     decisions = decisions_of(sharding_plan, problem, keys)
     placements = tuple(one.placement for one in decisions)
-    problem = _asking_for(_with_settings(problem, decisions), placements)
+    problem = _offering_used_types(_with_settings(problem, decisions), placements)
     return Result(
         problem=problem,
         options=options,
@@ -56,7 +57,7 @@ def imported_result(
 
 
 def _with_settings(problem: Problem, decisions: Sequence[Decision]) -> Problem:
-    """The plan's kernel settings become rules, which is where a problem keeps them."""
+    """Return the problem with the imported plan's kernel settings added to its tables' rules."""
     entries, rules = [], {keyed.key: keyed for keyed in problem.rules}
     for entry, (_, settings) in zip(problem.entries, decisions, strict=True):
         entries.append(entry.model_copy(update={"rule": entry.rule.model_copy(update=settings)}))
@@ -68,8 +69,11 @@ def _with_settings(problem: Problem, decisions: Sequence[Decision]) -> Problem:
     return problem.model_copy(update={"entries": tuple(entries), "rules": tuple(rules.values())})
 
 
-def _asking_for(problem: Problem, placements: Sequence[Placement]) -> Problem:
-    """A type that runs, and that a sharder offers only on request, is no fault."""
+def _offering_used_types(problem: Problem, placements: Sequence[Placement]) -> Problem:
+    """Return the problem with its sharders offering the on-request types that the plan uses.
+
+    Those types do run, so using one must not count as a fault.
+    """
     used = {placement.sharding_type for placement in placements}
 
     def asked(sharder: Sharder) -> Sharder:

@@ -1,4 +1,4 @@
-"""The plan in a planner's log, beside ours for the same job. It needs no torch."""
+"""Compares the plan in a planner's log with ours for the same job. It needs no torch."""
 
 import time
 from dataclasses import replace
@@ -26,7 +26,7 @@ _UNORDERED = "The log sorts each table's ranks, so the bytes that column shards 
 
 def logged_contest(log: PlannerLog, job: Arguments, progress: bool) -> Contest:
     job = replace(job, **logged_arguments(log, vars(job)))
-    # A job that has swapped its planner is held to the swap's choices.
+    # A job that runs `CpSatPlanner` is limited to the choices that `CpSatPlanner` can make.
     job = replace(job, drop_in=log.by_swap)
     options = checked_options(job.options)
     problem, origins, warnings = job.prepared()
