@@ -1,1 +1,1 @@
-"""Why one table of a finished plan lies as it does. Start at `explanation.py`."""
+"""Explains why one table of a finished plan is sharded as it is. Start at `explanation.py`."""

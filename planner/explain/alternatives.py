@@ -20,11 +20,11 @@ from planner.verify.imported import imported_faults
 class Alternative(NamedTuple):
     sharding_type: ShardingType
     kernel: Kernel
-    # Both are None where the type and kernel cannot run at any width.
+    # `width` and `swap` are None if the type and kernel cannot run at any width.
     width: int | None
     swap: Swap | None
     exclusion: Exclusion | None = None
-    # Of its cache, where the solver chooses that.
+    # The cache's load factor, if the solver chooses it.
     load_factor: float | None = None
 
     @property
@@ -33,6 +33,8 @@ class Alternative(NamedTuple):
 
 
 class Setting(NamedTuple):
+    """One field of a table's rule, with the key and the file location of the rule that set it."""
+
     field: str
     value: Any
     set_by: str | None = None
@@ -40,14 +42,16 @@ class Setting(NamedTuple):
 
 
 class Survey(NamedTuple):
+    """One table's chosen sharding and all its alternatives. `table` is its index in the plan."""
+
     result: Result
     table: int
     settings: list[Setting]
     chosen: Alternative
     planned: Swap
-    # The allowed ones first, each part from the fastest.
+    # Allowed before excluded. Within each, those without an obstacle come first, fastest first.
     others: list[Alternative]
-    # Of the whole plan.
+    # The faults of the whole plan, and not only of this table.
     faults: list[Fault]
 
 

@@ -1,4 +1,4 @@
-"""What rules out an option. It asks the candidates' own code, with one limit in force at a time."""
+"""Finds what rules out an option, by running the candidates' own checks one limit at a time."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -32,6 +32,10 @@ def lacking(size: str, memory: str) -> str:
 
 
 def unruled(request: Request) -> Request:
+    """Return the request without its rule's limits on types, kernels, widths and ranks.
+
+    Every opt-in sharding type is opened too.
+    """
     return replace(
         request,
         sharding_types=None,
@@ -43,7 +47,7 @@ def unruled(request: Request) -> Request:
 
 
 class Exclusions:
-    """Of one table. Where several limits apply, the one that is hardest to lift is named."""
+    """Finds why a table cannot take an option. Of several limits, it names the hardest to lift."""
 
     def __init__(self, problem: Problem, index: int, request: Request) -> None:
         self._cluster, self._request, self._free = problem.cluster, request, unruled(request)
@@ -58,7 +62,7 @@ class Exclusions:
         self._usual = options_of(lifted, _ANY_SHARDER, everything, self._cluster, narrow)[0]
 
     def of_pair(self, pair: Pair) -> tuple[list[Option], Exclusion | None]:
-        """The options that could run at all, and what excludes every one of them."""
+        """The runnable options of a type and kernel, and what excludes them all, if anything."""
         if pair not in self._permit.supported:
             return [], Exclusion("supported", f"{self._cluster.name!r} does not support it")
         alone = Permit(PAIRS, (pair,), True)
@@ -68,6 +72,7 @@ class Exclusions:
         return options, next(self._against(pair), None)
 
     def of_option(self, option: Option, candidate: Candidate) -> Exclusion | None:
+        """What excludes this width and cache size of an allowed type and kernel, or None."""
         if option not in self._wide_enough:
             floor = self._request.min_partition
             return self._by_rule("min_partition", f"sets min_partition={floor}")
@@ -95,9 +100,9 @@ class Exclusions:
         for field, name in (("sharding_types", kind), ("compute_kernels", kernel)):
             if name not in (allowed := getattr(request, field) or [name]):
                 yield self._by_rule(field, f"allows only {'|'.join(allowed)}")
-        yield from self._by_bonds(kind)
+        yield from self._by_rank_rules(kind)
 
-    def _by_bonds(self, kind: ShardingType) -> Iterator[Exclusion]:
+    def _by_rank_rules(self, kind: ShardingType) -> Iterator[Exclusion]:
         if (rank_rules := self._request.rank_rules) is None:
             return
         loose = replace(rank_rules, ranks=None, windows=(), apart=())

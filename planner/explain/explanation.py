@@ -29,7 +29,7 @@ _FIGURES = [name for name in Swap._fields if name != "ranks"]
 
 
 class Explanation(Generic[_Plan]):
-    """Why one table lies as it does. Times and bytes are estimates.
+    """Why one table is sharded as it is. Times and bytes are estimates.
 
     forced: The plan with the forced choice. None if nothing was forced, or no plan was found.
     forced_error: The `InfeasibleError` or `TimeLimitError` that says why none was found.
@@ -62,13 +62,16 @@ class Explanation(Generic[_Plan]):
 
     @property
     def alternatives(self) -> "pd.DataFrame":
-        """The chosen one, then the allowed ones from the fastest, then the excluded ones."""
+        """A frame of the ways to shard the table: chosen, then allowed, then excluded.
+
+        Allowed ones that need no other table to change come first, from the fastest.
+        """
         from planner.report.frames import Frame
 
         return Frame(self._records()).astype(dict.fromkeys(_COUNTS, "Int64"))
 
     def to_dict(self) -> dict[str, Any]:
-        """All of it, ready for JSON."""
+        """The whole explanation as a dict that can be written as JSON."""
         records = self._records()
         return {
             "module": self._entry.table.module,
@@ -150,7 +153,10 @@ _MOST_CHOICES = 12
 
 
 def index_of(problem: Problem, name: Any) -> int:
-    """A qualified name goes before a bare one, so that every table can be reached."""
+    """Return the index of the table with this qualified or bare name.
+
+    A qualified name is matched first, so that every table can be reached.
+    """
     if not isinstance(name, str):
         raise InputError(f"explain takes a table's name, not a {type(name).__name__}.")
     labels = [entry.label for entry in problem.entries]

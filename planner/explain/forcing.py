@@ -31,6 +31,7 @@ def read_force(force: Any, width: Any, entry: Entry, problem: Problem) -> Rule:
 
 
 def _with_floor(rule: Rule, width: Any, dim: int) -> Rule:
+    """Check `width`, and return the rule with it as `min_partition` if columns can be split."""
     if not isinstance(width, Integral) or isinstance(width, bool) or not 0 < int(width) <= dim:
         raise InputError(f"width must be a whole number from 1 to {dim}, not {width!r:.60}.")
     if dim % int(width):
@@ -43,7 +44,7 @@ def _with_floor(rule: Rule, width: Any, dim: int) -> Rule:
 
 
 def forced_result(result: Result, index: int, forced: Rule, width: int | None) -> Result:
-    """Raises as `plan()` does."""
+    """Plan the job again with `forced` applied to table `index`. Raises as `plan()` does."""
     problem, policy = _with_rule(result.problem, index, forced), policy_in(result)
     solved = solve_problem(problem, result.options, (), policy=policy)
     dim = problem.entries[index].table.embedding_dim
@@ -55,7 +56,7 @@ def forced_result(result: Result, index: int, forced: Rule, width: int | None) -
 
 
 def _with_rule(problem: Problem, index: int, forced: Rule) -> Problem:
-    """Of the table's own rule, all stays that does not stand in the way."""
+    """Overlay `forced` on the table's rule, and drop that rule's limits where they conflict."""
     entry, fields = problem.entries[index], fields_set(forced)
     rule = overlaid(entry.rule, dict.fromkeys(fields, forced))
     if not pairs_among(rule.sharding_types, rule.compute_kernels):

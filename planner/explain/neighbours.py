@@ -22,6 +22,8 @@ def width_of(placement: Placement, dim: int, cluster: Cluster) -> int:
 
 
 class Neighbours:
+    """The other tables of one table's collection, which limit how that table can be sharded."""
+
     def __init__(self, result: Result, requests: Sequence[Request], index: int) -> None:
         cluster, collection = result.problem.cluster, requests[index].traits.collection
         self._world = frozenset(range(cluster.world_size))
@@ -30,28 +32,32 @@ class Neighbours:
         own = placed.pop(index, None)
         self._others = list(placed.values())
         self._switches = {one.candidate.shared_setting for one in self._others}
-        self._needy = [one for one in self._others if one.candidate.depends_on_others]
-        # What the others would lack without this table.
+        self._dependent = [one for one in self._others if one.candidate.depends_on_others]
+        # The tables that rely on this one, each with the ranks on which no other supports it.
         self._reliant = [
             Placed(one.candidate, lacking)
-            for one in self._needy
+            for one in self._dependent
             if own and self._helps(own.candidate, one.candidate) and (lacking := self._lacking(one))
         ]
 
     def cover(self, candidate: Candidate) -> frozenset[int]:
-        """The ranks that can take its shards, given that some of them may be empty."""
+        """The ranks that can hold the candidate's shards.
+
+        That is every rank, unless it has empty shards, which need another table's to cover them.
+        """
         if not candidate.leaves_empty:
             return self._world
         return self._world - self._lacking(Placed(candidate, self._world))
 
     def accept(self, candidate: Candidate, ranks: Sequence[int]) -> bool:
+        """Whether the collection stays safe if the table becomes `candidate` on `ranks`."""
         new = Placed(candidate, frozenset(ranks))
         key, value = candidate.shared_setting or (None, None)
         if any(one and one[0] == key and one[1] != value for one in self._switches):
             return False
         if candidate.depends_on_others and self._lacking(new):
             return False
-        pairs = [(new, one) for one in self._needy] + [(one, new) for one in self._others]
+        pairs = [(new, one) for one in self._dependent] + [(one, new) for one in self._others]
         return all(
             self._helps(candidate, one.candidate) and one.ranks <= new.ranks
             for one in self._reliant
@@ -68,6 +74,7 @@ class Neighbours:
         return candidate.exchange == depends_on_others.exchange
 
     def _lacking(self, depends_on_others: Placed) -> frozenset[int]:
+        """The ranks on which a table needs another table's shard, and the others have none."""
         lacking = (
             depends_on_others.ranks
             if depends_on_others.candidate.leaves_empty
@@ -84,7 +91,10 @@ class Neighbours:
 def _as_candidates(
     result: Result, requests: Sequence[Request], members: Sequence[int]
 ) -> dict[int, Placed]:
-    """An audited plan can hold choices that are no candidates. They are left out."""
+    """Return the planned choice of each table in `members` as a candidate, by table index.
+
+    An imported plan can hold choices that match no candidate. Those tables are left out.
+    """
     cluster, sharder = result.problem.cluster, Sharder()
     free, options = [unruled(requests[index]) for index in members], []
     for index, request in zip(members, free, strict=True):

@@ -12,7 +12,8 @@ from planner.report.proof import ROUNDING
 from planner.report.wording import counted, format_ms
 from planner.verify import fault_messages
 
-# Headroom is worth a word where the fullest memory is this full, and would shrink to this share.
+# Suggest the headroom policy only if the fullest memory is at least 10% full, and an alternative
+# would cut that to 75% of it or less.
 _WORTH_SPREADING, _SPREAD = 0.1, 0.75
 
 
@@ -28,7 +29,7 @@ def named(one: Alternative, survey: Survey) -> str:
 
 
 def next_best(survey: Survey) -> Alternative | None:
-    """The fastest allowed alternative that works alone, and makes the step slower."""
+    """The fastest allowed alternative that slows the step and needs no other table to change."""
     limit = survey.planned.step_ms * (1 + ROUNDING)
     works = (o for o in survey.others if o.swap and not o.swap.obstacle and not o.exclusion)
     return next((one for one in works if one.swap and one.swap.step_ms > limit), None)
@@ -37,13 +38,16 @@ def next_best(survey: Survey) -> Alternative | None:
 def reasons_of(survey: Survey) -> list[str]:
     swappable = [_Priced(o, o.swap) for o in survey.others if o.swap and not o.swap.obstacle]
     allowed = [one for one in swappable if one.alternative.exclusion is None]
-    if cure := next(_cure(survey, allowed), None):
+    if cure := next(_fault_fix(survey, allowed), None):
         return [cure]
-    return [*_speed(survey, allowed), *_headroom(survey, allowed), *_forgone(survey, swappable)]
+    return [*_speed(survey, allowed), *_headroom(survey, allowed), *_ruled_out(survey, swappable)]
 
 
-def _cure(survey: Survey, allowed: list[_Priced]) -> Iterator[str]:
-    """Only the fastest alternative is tried, since each try verifies the whole plan."""
+def _fault_fix(survey: Survey, allowed: list[_Priced]) -> Iterator[str]:
+    """Yield a sentence if the fastest allowed alternative leaves the plan with fewer faults.
+
+    Only that one is tried, since each try verifies the whole plan.
+    """
     result, index = survey.result, survey.table
     if not survey.faults or not allowed:
         return
@@ -110,7 +114,8 @@ def _headroom(survey: Survey, allowed: list[_Priced]) -> Iterator[str]:
     yield f'{text}. To favour free memory, plan with policy="headroom"{slowdown}.'
 
 
-def _forgone(survey: Survey, swappable: list[_Priced]) -> Iterator[str]:
+def _ruled_out(survey: Survey, swappable: list[_Priced]) -> Iterator[str]:
+    """Yield a sentence if an excluded alternative would make the step faster."""
     excluded = [(one, why) for one in swappable if (why := one.alternative.exclusion)]
     for one, why in excluded[:1]:
         if one.swap.step_ms < survey.planned.step_ms * (1 - ROUNDING):

@@ -1,4 +1,4 @@
-"""What a plan would come to if one table changed and all others stayed where they are."""
+"""Estimates a plan's time and memory if one table changed and all others stayed where they are."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,26 +16,29 @@ from planner.explain.neighbours import Neighbours
 from planner.problem.arrays import Bools, Floats, Ints
 from planner.problem.result import Placement, Result
 
-# Added to a site's milliseconds, so that it is taken only when no other is left.
+# Penalties in ms for a site (the ranks of one column block) that is full or not allowed, so that it
+# is taken only when no other is left.
 _NO_ROOM, _BARRED = 1e9, 1e12
 _TIE_BREAK = 1e-3
 
 
 class Swap(NamedTuple):
+    """Estimates for one table on `ranks`, and for the plan with the other tables unchanged."""
+
     ranks: tuple[int, ...]
     shard_ms: float
     total_ms: float
     device_bytes: int
     host_bytes: int
     step_ms: float
-    # Of the fullest device, or of the fullest host of CPU ranks.
+    # The used share of the fullest device's usable memory, or the fullest host's on CPU ranks.
     fullest_share: float
     # Why other tables would have to change too.
     obstacle: str | None
 
 
 class Rest:
-    """The plan without one table."""
+    """The plan without one table, against which that table's alternatives are estimated."""
 
     def __init__(self, result: Result, usage: Usage, requests: Sequence[Request], index: int):
         self._result, self._index, self._request = result, index, requests[index]
@@ -117,7 +120,10 @@ class Rest:
         )
 
     def _best_ranks(self, candidate: Candidate) -> tuple[int, ...]:
-        """Pieces are equal, so the best sites are those where a next piece would end soonest."""
+        """Choose ranks for the candidate's pieces (column blocks), to keep the step short.
+
+        The pieces are equal, so the best sites are those where one more piece would finish soonest.
+        """
         span, pieces, cluster = candidate.span, candidate.pieces, self._cluster
         nth = np.arange(1, pieces + 1)
         piece_ms: dict[Phase, Floats] = {}
@@ -128,12 +134,12 @@ class Rest:
         for phase, ms in piece_ms.items():
             others = self._phase_ms.get(phase, np.zeros_like(ms))
             end = (others[:, None] + ms[:, None] * nth).reshape(-1, span, pieces).max(axis=1)
-            # Time within the phase's slowest rank is free, and only breaks ties.
+            # Time up to that of the phase's slowest rank adds nothing, and only breaks ties.
             ends += np.maximum(end, others.max()) + _TIE_BREAK * end
         allowed = self._open & np.isin(
             np.arange(cluster.world_size), list(self._neighbours.cover(candidate))
         )
-        ends += _NO_ROOM * (nth > self._copies(candidate)[:, None])
+        ends += _NO_ROOM * (nth > self._pieces_that_fit(candidate)[:, None])
         ends += _BARRED * ~allowed.reshape(-1, span).all(axis=1, keepdims=True)
         window = cluster.local_world_size if candidate.one_host else cluster.world_size
         by_window = ends.reshape(cluster.world_size // window, -1)
@@ -142,7 +148,7 @@ class Rest:
         starts = best * window + np.sort(soonest[best]) // pieces * span
         return tuple((starts[:, None] + np.arange(span)).ravel().tolist())
 
-    def _copies(self, candidate: Candidate) -> Ints:
+    def _pieces_that_fit(self, candidate: Candidate) -> Ints:
         """How many pieces each site has room for."""
         span, local = candidate.span, self._cluster.local_world_size
         free = (self._device_room - self._device).reshape(-1, span)
@@ -156,7 +162,10 @@ class Rest:
         return np.asarray(copies, np.int64)
 
     def _open_ranks(self) -> Bools:
-        """Those that its pins and the other tables of its groups leave to it."""
+        """A mask of the ranks that the table's `ranks`, `together`, `apart` and tower allow.
+
+        The other tables are taken to stay where they are.
+        """
         entries, world = self._result.problem.entries, self._cluster.world_size
         own, rank_rules, ranks = entries[self._index], self._request.rank_rules, np.arange(world)
         if rank_rules is None:

@@ -86,9 +86,9 @@ def _rules(survey: Survey) -> str:
 
 
 def _listing(survey: Survey) -> Listing:
-    """Shows each type and kernel at its best width and cache, and equivalent types once.
+    """List each allowed type and kernel at its best width and cache, and equivalent types once.
 
-    The next best is always among them, because the reasons name it.
+    The next best alternative is always listed, because the reasons name it.
     """
     allowed = [(one, one.swap) for one in survey.others if one.swap and not one.exclusion]
     shown, seen = [(survey.chosen, survey.planned)], set[object]()
@@ -174,7 +174,7 @@ def _choices(members: Sequence[Alternative]) -> str:
 
 
 def _named(members: Sequence[Alternative], survey: Survey) -> str:
-    """Widths are given unless the members are all that there is of their types and kernels."""
+    """Name the members' types and kernels, and their widths unless every variant is a member."""
     choices, text = {one.choice for one in members}, _choices(members)
     alike = sum(one.choice in choices for one in (survey.chosen, *survey.others))
     widths = sorted({one.width for one in members if one.width})
