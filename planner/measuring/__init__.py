@@ -1,1 +1,1 @@
-"""Puts plans on a clock: measures one, or calibrates the cost model on many."""
+"""Runs plans on real ranks, to measure or rehearse one, or to calibrate the cost model."""

@@ -1,4 +1,4 @@
-"""What the ranks do in a calibration: time collectives, time probes, and fit."""
+"""What the ranks do in a calibration: time collectives and random plans (probes), then fit."""
 
 import gc
 import logging
@@ -36,7 +36,7 @@ _LEAST_BYTES_OF_A_RANK = 2**28
 
 @dataclass(frozen=True)
 class CalibrationRun:
-    """Every rank runs it, and gets the same profile."""
+    """The calibration task. Every rank calls it, and gets the same fitted profile."""
 
     base: Profile
     seconds: float
@@ -71,7 +71,10 @@ class CalibrationRun:
         return ranks.from_first(fitted)
 
     def _cluster(self, ranks: "TimedGroup") -> Cluster:
-        """With half of the memory that is free, so that a probe which needs more is left out."""
+        """Describe the running ranks as a cluster with half of their free memory.
+
+        A probe that needs more than that is then left out.
+        """
         free, on_cpu = min(ranks.gathered(_free_bytes(ranks))) // 2, self.base.device == "cpu"
         if free < _LEAST_BYTES_OF_A_RANK:
             raise InputError(
@@ -102,7 +105,7 @@ def _links(ranks: "TimedGroup", cluster: Cluster, say: Say) -> Links:
     timings = {}
     for name in COLLECTIVES if cluster.world_size > 1 else ():
         say(f"timing {name}")
-        # The lower quartile: a wait for a core is not the link's, and shows in whole steps.
+        # Take the lower quartile: waiting for a core is not link time, and shows in whole steps.
         timings[name] = {
             size: float(np.percentile(ranks.collective_ms(name, size, _COLLECTIVE_REPEATS), 25))
             for size in sizes
@@ -113,7 +116,10 @@ def _links(ranks: "TimedGroup", cluster: Cluster, say: Say) -> Links:
 
 
 def _timed(ranks: "TimedGroup", plans: list[Result]) -> list[Timed]:
-    """In turn, so that a change in the machine's speed falls on all of them alike."""
+    """Time the steps and lookups of several plans for one model.
+
+    The plans take turns, so that a change in the machine's speed affects them all alike.
+    """
     from planner.runtime.timing.trial import Trial
 
     trials = [Trial(ranks, plan) for plan in plans]
@@ -132,7 +138,7 @@ def _timed(ranks: "TimedGroup", plans: list[Result]) -> list[Timed]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """torchrec logs a warning for nearly every probe, which would bury the progress."""
+    """Silence torchrec's warnings, which come with nearly every probe and bury the progress."""
     logger = logging.getLogger("torchrec")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -146,7 +152,10 @@ def _quietly() -> Iterator[None]:
 
 @contextmanager
 def _young_garbage_only() -> Iterator[None]:
-    """Only the collector frees a probe's tables, and searching all of torch is slow."""
+    """Make the garbage collector skip all objects that exist already.
+
+    Only the collector frees a probe's tables, and searching all of torch's objects is slow.
+    """
     was_frozen = gc.get_freeze_count() > 0
     gc.freeze()
     try:

@@ -4,9 +4,11 @@ from planner.problem.result import Placement
 
 
 def rows_like(rows: int, planned_span: int, span: int, least: int) -> int:
-    """The fewest rows from `least` with as many full, partial and empty blocks.
+    """Return a small row count that keeps a table's pattern of full, partial and empty blocks.
 
-    A span is the number of ranks over which the rows are split.
+    A span is the number of ranks over which the rows are split. On the planned span, this is the
+    fewest rows from `least` (or all `rows`, if fewer) with as many blocks of each kind. On another,
+    it keeps only an empty block, or else a partial one, if the table had that.
     """
     full, partial = _pattern(rows, planned_span)
     if span == planned_span:
@@ -19,10 +21,10 @@ def rows_like(rows: int, planned_span: int, span: int, least: int) -> int:
 
 
 def with_rows(placement: Placement, planned_rows: int, rows: int, span: int) -> Placement:
-    """An imported plan's own blocks, on `rows` rows.
+    """Scale an imported placement's explicit row blocks from `planned_rows` down to `rows`.
 
-    torchrec routes ids by blocks of `ceil(rows / span)`. A cut that misses their edge, if only by
-    one row, still misses it.
+    torchrec routes ids by blocks of `ceil(rows / span)`. A cut that is off such a block's edge, if
+    only by one row, stays off it.
     """
     if not placement.blocks:
         return placement

@@ -24,12 +24,13 @@ from planner.problem.arrays import Bools, Floats, Ints
 from planner.problem.result import Result
 from planner.problem.traits import traits_of
 
-# Shares no factor with the round of the probes, so that every fold has every type.
+# Folds of the cross-validation. It shares no factor with `probes.ONE_ROUND`, so that every fold has
+# every sharding type.
 _FOLDS = 5
 # An error beyond this counts by its size and not by its square, so that a stall does little harm.
 _OUTLIER = 0.15
 # Plans of one model that were timed in turn share most of their error, such as the machine's speed
-# just then. So much of that common error is forgiven, and their differences count the more.
+# just then. This share of the common error is subtracted, so that their differences count more.
 _FORGIVEN = 0.7
 _REWEIGHTINGS = 6
 _CONTENTIONS = (0.0, 0.15, 0.3, 0.5, 1.0, 2.0)
@@ -40,7 +41,7 @@ _LAUNCHES = ("exchanged_type", "replicated_type")
 class Timed(NamedTuple):
     plan: Result
     ms: float
-    # Of each rank, within that step.
+    # Each rank's time in FBGEMM's kernels within that step.
     lookup_ms: Sequence[float]
 
 
@@ -56,16 +57,16 @@ class _Phases(NamedTuple):
 
     @classmethod
     def lone(cls, counts: Floats) -> "_Phases":
-        """Timings of one phase on one rank. `counts` is by timing and term."""
+        """Build timings that each have one phase on one rank, from counts by timing and term."""
         return cls(counts[:, None, :], np.zeros((len(counts), 1)), np.arange(len(counts)))
 
     def of(self, chosen: Bools) -> "_Phases":
-        """Those of the chosen timings, which are numbered anew."""
+        """The phases of the chosen timings only, with the timings renumbered from 0."""
         kept = chosen[self.timing]
         return _Phases(self.counts[kept], self.known[kept], chosen.cumsum()[self.timing[kept]] - 1)
 
     def summed(self, values: Floats) -> Floats:
-        """From a row for each phase to one for each timing."""
+        """Sum values with a row for each phase into a row for each timing."""
         return np.add.reduceat(values, np.flatnonzero(np.diff(self.timing, prepend=-1)))
 
     def critical(self, prices: Floats) -> tuple[Floats, Floats]:
@@ -75,7 +76,7 @@ class _Phases(NamedTuple):
 
 
 class _Counted(NamedTuple):
-    """What one plan pays for."""
+    """How often one plan incurs each term of the cost model, and its time on links."""
 
     # By phase, rank and term: what its shards count. By phase and rank: their time on links.
     counts: Floats
@@ -100,7 +101,10 @@ class _Counted(NamedTuple):
 def fit_links(
     timings: Mapping[Collective, Mapping[int, float]], speed: float, world_size: int, hosts: int
 ) -> Links:
-    """`timings` has the milliseconds for each size of a rank's whole buffer, in bytes."""
+    """Fit a latency and an efficiency for each collective.
+
+    `timings` has the milliseconds for each size of a rank's whole buffer, in bytes.
+    """
     fitted: dict[str, Any] = {}
     errors = []
     for name, by_size in timings.items():
@@ -109,14 +113,17 @@ def fit_links(
         counts = np.column_stack([np.ones_like(ms), at_peak_ms])
         (latency_ms, slowness), held_out = _fit(_Phases.lone(counts), ms, np.arange(len(ms)))
         efficiency = 1 / max(slowness, 1 / _MOST_EFFICIENCY)
-        fitted[name] = Link(latency_us=_short(latency_ms * 1000), efficiency=_short(efficiency))
+        fitted[name] = Link(latency_us=_rounded(latency_ms * 1000), efficiency=_rounded(efficiency))
         errors += list(held_out)
     error = fit_error(errors) if errors else None
     return Links(world_size=world_size, hosts=hosts, error=error, **fitted)
 
 
 def fit_steps(by_model: Sequence[Sequence[Timed]], links: Links) -> Steps:
-    """The lookups are fitted first. The other terms explain what they and the links leave."""
+    """Fit the price of each term of the cost model, and the contention, to timed plans.
+
+    The lookups are fitted first. The other terms explain the time that lookups and links leave.
+    """
     timed = [one for rivals in by_model for one in rivals]
     models = np.repeat(np.arange(len(by_model)), list(map(len, by_model)))
     only_links = Calibration(links=(links,), steps=Steps(ns=Terms()))
@@ -125,7 +132,7 @@ def fit_steps(by_model: Sequence[Sequence[Timed]], links: Links) -> Steps:
 
     lookup_ms = np.array([one.lookup_ms for one in timed])
     busy = lookup_ms > 0
-    # A kernel's launch belongs to its type's fixed cost, so its price is only a bystander here.
+    # Launches are fitted here and then dropped: their price is part of each type's fixed cost.
     launches = np.array([name in _LAUNCHES for name in Terms.model_fields])
     by_rank = np.array([one.counts.sum(axis=0) + one.fixed for one in counted])
     own = _Phases.lone((by_rank * (in_kernel | launches))[busy])
@@ -135,7 +142,10 @@ def fit_steps(by_model: Sequence[Sequence[Timed]], links: Links) -> Steps:
     ms = np.array([one.ms for one in timed])
 
     def fitted(contention: float) -> tuple[float, Floats, Floats]:
-        """The lookups were timed beside other ranks, so they already hold that share."""
+        """Fit the other terms at this contention. Returns it, all prices and the errors.
+
+        The lookups were timed beside other ranks, so their contention is divided out first.
+        """
         counts, on_links = zip(*(one.phases(contention) for one in counted), strict=True)
         timing = np.repeat(np.arange(len(timed)), list(map(len, counts)))
         shared, lookups = np.concatenate(counts), of_lookups / (1 + contention)
@@ -144,14 +154,14 @@ def fit_steps(by_model: Sequence[Sequence[Timed]], links: Links) -> Steps:
         return contention, lookups + others, errors
 
     def spread(errors: Floats) -> float:
-        """Between the plans of one model, which is what a solver acts on."""
+        """How far errors differ among plans of one model, which is what misleads a solver."""
         common = np.bincount(models, errors) / np.bincount(models)
         return float(np.abs(errors - common[models]).mean())
 
     on_cpu = timed[0].plan.problem.cluster.device == "cpu"
     fits = map(fitted, _CONTENTIONS if on_cpu else (0.0,))
     contention, prices, errors = min(fits, key=lambda fit: spread(fit[2]))
-    ns = map(_short, prices / terms.MS_PER_NS)
+    ns = map(_rounded, prices / terms.MS_PER_NS)
     return Steps(
         ns=Terms(**dict(zip(Terms.model_fields, ns, strict=True))),
         contention=contention,
@@ -204,7 +214,10 @@ def _fit(phases: _Phases, ms: Floats, groups: Ints, forgiven: float = 0.0) -> tu
 
 
 def _prices(phases: _Phases, ms: Floats, groups: Ints, forgiven: float) -> Floats:
-    """Fits in rounds, because which rank is the slowest in a phase depends on the prices."""
+    """Fit each term's price by reweighted non-negative least squares.
+
+    It takes several rounds, because which rank is the slowest in a phase depends on the prices.
+    """
     rows, given = (phases.summed(one.mean(axis=1)) for one in (phases.counts, phases.known))
     prices, weights = np.zeros(rows.shape[-1]), 1 / ms
     for _ in range(_REWEIGHTINGS):
@@ -228,5 +241,5 @@ def fit_error(errors: Sequence[float]) -> FitError:
     return FitError(points=len(errors), median=median, ninetieth_percentile=high)
 
 
-def _short(value: float) -> float:
+def _rounded(value: float) -> float:
     return float(f"{value:.4g}")

@@ -7,14 +7,14 @@ from constraints.vocabulary import ROW_SPLIT_TYPES
 from planner.problem.problem import Cluster
 from planner.problem.result import Placement, column_blocks
 
-# Fewer cannot be two hosts of several ranks.
+# The fewest ranks that make two hosts of several ranks each.
 _RANKS_FOR_TWO_HOSTS = 4
 
 
 class Shape(NamedTuple):
     world_size: int
     local_world_size: int
-    # The first two are of one sharding group.
+    # The two sizes above are those of one replica's sharding group.
     replicas: int = 1
 
 
@@ -23,7 +23,10 @@ def shape_of(cluster: Cluster) -> Shape:
 
 
 def shape_within(cluster: Cluster, most_ranks: int) -> Shape:
-    """It keeps several hosts where it can, since some types take other paths between hosts."""
+    """Return the cluster's shape, cut down to at most `most_ranks` ranks.
+
+    It keeps several hosts where it can, since some sharding types take other paths between hosts.
+    """
     if cluster.job_world_size <= most_ranks:
         return shape_of(cluster)
     if cluster.replication:
@@ -37,7 +40,10 @@ def shape_within(cluster: Cluster, most_ranks: int) -> Shape:
 
 
 def reshaped(cluster: Cluster, shape: Shape) -> Cluster:
-    """With like hosts. A scaled-down copy fits any of them."""
+    """Return the cluster in this shape, with every host like its first.
+
+    A scaled-down copy of the plan fits on any of them.
+    """
     by_rank_or_host = (
         "device_memory",
         "host_memory",
@@ -58,7 +64,10 @@ def reshaped(cluster: Cluster, shape: Shape) -> Cluster:
 
 
 def folded(placement: Placement, planned: Cluster, cluster: Cluster) -> Placement:
-    """Every block of columns stays, on the rank or host that its own wraps around to."""
+    """Move a placement from the `planned` cluster onto the smaller `cluster`.
+
+    Every block of columns is kept. Its rank or host number wraps around.
+    """
     if shape_of(planned)[:2] == shape_of(cluster)[:2]:
         return placement
     kind, local = placement.sharding_type, cluster.local_world_size

@@ -1,4 +1,4 @@
-"""The program of one local rank. Its working folder holds its task, and takes its result."""
+"""The program of one local rank. It reads its task from, and reports to, its working folder."""
 
 import os
 import pickle
@@ -39,7 +39,7 @@ def _say(text: str) -> None:
 
 
 def _end_with_parent() -> None:
-    """The pipe closes however the parent ends, even if it is killed."""
+    """Exit when the parent does. Its pipe to stdin closes however it ends, even if killed."""
     os.read(0, 1)
     os._exit(1)
 

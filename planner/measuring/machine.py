@@ -32,13 +32,17 @@ class Machine(NamedTuple):
             )
 
     def check_memory(self, result: Result, device: Device) -> None:
-        """Before local ranks start. They check again, with what is free on their GPUs."""
+        """Raise if the plan cannot fit in this machine's memory, before local ranks start.
+
+        The ranks check again, with what is free on their GPUs.
+        """
         ranks = range(result.problem.cluster.world_size)
         check_host(result, ranks, device, _PROCESS_BYTES * len(ranks))
         for rank in ranks if device == "cuda" and self.gpu_bytes else ():
             check_capacity(result, rank, self.gpu_bytes)
 
     def crowding(self, count: int, device: Device) -> list[str]:
+        """A warning if `count` CPU ranks outnumber the cores, or else an empty list."""
         if device != "cpu" or count <= self.cores:
             return []
         return [f"{count} ranks shared {self.cores} core(s), so they waited for each other."]

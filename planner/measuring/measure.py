@@ -81,7 +81,7 @@ def measure(
 @dataclass(frozen=True)
 class _Task:
     result: Result
-    # It differs where CPUs lack a planned choice, and `changes` then says so.
+    # The plan as it runs. It differs where CPUs lack a planned choice, and `changes` says how.
     as_run: Result
     changes: list[str]
     model: Any
@@ -135,7 +135,7 @@ class _Task:
     def _caveats(
         self, cluster: Cluster, ranks: "TimedGroup", sizes: list[list[int]]
     ) -> Iterator[str]:
-        """Why the estimate and the clock may differ."""
+        """Yield the reasons why the estimate and the measurement may differ."""
         from planner.runtime.timing.batches import unplanned_features
 
         if cluster.device != ranks.device.type:
@@ -159,14 +159,17 @@ class _Task:
 
 
 def _sizes(batches: list[Any]) -> list[int]:
-    """Of the batches whose features all have one size."""
+    """The batch size of each batch, skipping those with a variable size for each feature."""
     ids = [getattr(batch, "sparse_features", batch) for batch in batches]
     jagged = [one for one in ids if hasattr(one, "length_per_key")]
     return [one.stride() for one in jagged if not one.variable_stride_per_key()]
 
 
 def _check_sizes_for_gloo(result: Result, by_rank: list[list[int]]) -> None:
-    """Its all-gather takes only equal parts, and a loader's last batch is often short."""
+    """Refuse batch sizes that differ between ranks if a pooled table is split by rows.
+
+    gloo's all-gather takes only equal parts, and a loader's last batch is often short.
+    """
     pairs = zip(result.problem.entries, result.placements, strict=True)
     split = [e.label for e, p in pairs if p.sharding_type in _BY_ROWS and not e.table.sequence]
     sizes = {size for own in by_rank for size in own}

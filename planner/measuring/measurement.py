@@ -1,4 +1,4 @@
-"""What a clock said of a plan, beside what the cost model says."""
+"""A plan's measured time and memory, beside the cost model's estimates."""
 
 import json
 from dataclasses import dataclass
@@ -24,14 +24,15 @@ class RankMemory(NamedTuple):
     # Weights, optimizer state, caches, and the gradients of data-parallel tables.
     estimated_table_bytes: int
     measured_table_bytes: int
-    # With a step's buffers. Measured as the growth of the GPU's allocations or of the process.
+    # The peak includes a step's buffers. It is measured as the growth of the GPU's allocations or
+    # of the process.
     estimated_peak_bytes: int
     measured_peak_bytes: int | None
 
 
 @dataclass(frozen=True, repr=False)
 class Measurement:
-    """From `Plan.measure()`."""
+    """The measured and estimated step time and memory that `Plan.measure()` returns."""
 
     device: str
     batch_size: int
@@ -41,22 +42,22 @@ class Measurement:
     steps_ms: tuple[float, ...]
     memory: tuple[RankMemory, ...]
     warnings: tuple[str, ...]
-    # The sum by which `estimated_ms` was made.
+    # The objective under which `estimated_ms` was computed.
     objective: Objective = "slowest_rank"
 
     @property
     def step_ms(self) -> float:
-        """The measured median."""
+        """The median of the measured step times."""
         return float(np.median(self.steps_ms))
 
     @property
     def noise_ms(self) -> float:
-        """Half the distance between the steps' quartiles."""
+        """Half the interquartile range of the measured step times."""
         return float(np.ptp(np.percentile(self.steps_ms, [25, 75])) / 2)
 
     @property
     def error(self) -> float:
-        """The estimate's, as a share of the measured time. Negative where it is too low."""
+        """The estimate's error as a share of the measured time, negative if it is too low."""
         return self.estimated_ms / self.step_ms - 1
 
     @property

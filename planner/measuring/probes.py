@@ -1,7 +1,7 @@
-"""The random models and plans that a calibration times.
+"""The probes: random models, each with three plans, that a calibration times.
 
-Each model draws its own typical table, so that across them every term of the cost model varies
-apart from the others. Each comes with rival plans, since a solver acts on their differences.
+Each model draws its own typical table, so that across models every term of the cost model varies
+independently. Each has several plans, since a solver acts on the differences between plans.
 """
 
 import math
@@ -22,7 +22,7 @@ from planner.verify import fault_messages
 _Types = tuple[ShardingType, ...]
 _WHOLE: _Types = ("table_wise",)
 # The types of a model's second and third plan. Its first deals whole tables to the ranks in turn.
-_RIVALS: tuple[tuple[_Types, _Types], ...] = (
+_PLAN_TYPES: tuple[tuple[_Types, _Types], ...] = (
     (("table_wise", "data_parallel"), _WHOLE),
     (("row_wise",), ("column_wise",)),
     (("table_wise", "data_parallel"), ("table_wise", "row_wise")),
@@ -32,8 +32,8 @@ _RIVALS: tuple[tuple[_Types, _Types], ...] = (
     (("row_wise",), _WHOLE),
     (("table_wise", "column_wise", "row_wise", "data_parallel"), ("column_wise",)),
 )
-# Models: the least that shows every type, and the least that pins down every term.
-ONE_ROUND, ENOUGH = len(_RIVALS), 40
+# The fewest models that cover every sharding type, and the fewest that determine every term.
+ONE_ROUND, ENOUGH = len(_PLAN_TYPES), 40
 _SEQUENCE_TYPES = {"table_wise", "column_wise", "row_wise"}
 _WIDTHS = (8, 16, 32, 64, 128, 256)
 _NARROWEST_SHARD = 8
@@ -42,7 +42,7 @@ _OPTIMIZERS: tuple[Optimizer, ...] = ("sgd", "adagrad", "rowwise_adagrad")
 
 
 class Scale(NamedTuple):
-    """The most that a probe has, for each rank. They keep a step near a tenth of a second."""
+    """Upper limits on a probe's size for each rank, which keep a step near a tenth of a second."""
 
     batch_size: int
     tables: int
@@ -51,7 +51,7 @@ class Scale(NamedTuple):
     ids: float
     read_elements: float
     output_elements: float
-    # Of the collectives that are timed alone.
+    # The largest message of the collectives that are timed alone.
     message_bytes: int
 
 
@@ -62,21 +62,22 @@ SCALES = {
 
 
 def probes(cluster: Cluster, seed: int = 0) -> Iterator[list[Result]]:
-    """For each of endless models, three valid plans. They are the same on every rank."""
+    """Yield three valid plans for each of endlessly many random models, the same on every rank."""
     scale = SCALES[cluster.device]
-    for index, rivals in zip(count(), cycle(_RIVALS)):
+    for index, mixes in zip(count(), cycle(_PLAN_TYPES)):
         random = Random(f"probe {seed} {index}")
-        yield next(filter(None, (_probe(cluster, scale, rivals, random) for _ in count())))
+        yield next(filter(None, (_probe(cluster, scale, mixes, random) for _ in count())))
 
 
 def _probe(
-    cluster: Cluster, scale: Scale, rivals: Sequence[_Types], random: Random
+    cluster: Cluster, scale: Scale, mixes: Sequence[_Types], random: Random
 ) -> list[Result] | None:
-    world, types = cluster.world_size, rivals[0]
-    batch_size = round(_between(scale.batch_size / 16, scale.batch_size, random))
+    """Draw one model and its three plans. Returns None if it is too large or a plan is faulty."""
+    world, types = cluster.world_size, mixes[0]
+    batch_size = round(_log_uniform(scale.batch_size / 16, scale.batch_size, random))
     most = min(scale.tables * world, _MOST_TABLES)
-    kinds = [*types, *random.choices(types, k=round(_between(1, most, random)))]
-    sequence = random.random() < 0.3 and {*types, *rivals[1]} <= _SEQUENCE_TYPES
+    kinds = [*types, *random.choices(types, k=round(_log_uniform(1, most, random)))]
+    sequence = random.random() < 0.3 and {*types, *mixes[1]} <= _SEQUENCE_TYPES
     tables = _tables(kinds, sequence, scale, world, random)
     rows, dims, ids, features = np.array(
         [
@@ -100,16 +101,16 @@ def _probe(
         batch_size=batch_size, cluster=cluster, entries=entries, objective="critical_path"
     )
     # Only the tables that were drawn to be replicated are small enough for it.
-    split = [kind for kind in rivals[1] if kind != "data_parallel"]
+    split = [kind for kind in mixes[1] if kind != "data_parallel"]
     third = [
-        kind if kind == "data_parallel" and kind in rivals[1] else split[index % len(split)]
+        kind if kind == "data_parallel" and kind in mixes[1] else split[index % len(split)]
         for index, kind in enumerate(kinds)
     ]
     one_rank = repeat(random.randrange(world))
     layouts = [
         _placements(tables, _WHOLE * len(tables), count(), cluster, random),
         _placements(tables, kinds, count(), cluster, random),
-        _placements(tables, third, one_rank if rivals[1] == _WHOLE else count(), cluster, random),
+        _placements(tables, third, one_rank if mixes[1] == _WHOLE else count(), cluster, random),
     ]
     if any(fault_messages(problem, placements) for placements in layouts):
         return None
@@ -122,9 +123,9 @@ def _probe(
 def _tables(
     kinds: Sequence[ShardingType], sequence: bool, scale: Scale, world: int, random: Random
 ) -> list[Table]:
-    typical_rows = _between(scale.weights / 1e5, scale.weights / 20, random)
+    typical_rows = _log_uniform(scale.weights / 1e5, scale.weights / 20, random)
     # Many real models look up one id for each feature.
-    typical_length = 0 if random.random() < 0.2 else _between(1, 50, random)
+    typical_length = 0 if random.random() < 0.2 else _log_uniform(1, 50, random)
     first = random.randrange(len(_WIDTHS))
     widths = _WIDTHS[first : first + (1 if sequence else 3)]
     weighted = not sequence and random.random() < 0.18
@@ -132,11 +133,11 @@ def _tables(
     modules = "ab" if random.random() < 0.15 else "a"
     tables = []
     for index, kind in enumerate(kinds):
-        width, rows = random.choice(widths), typical_rows * _between(0.1, 10, random)
+        width, rows = random.choice(widths), typical_rows * _log_uniform(0.1, 10, random)
         if kind == "data_parallel":
-            share = _between(0.002, 2, random) * scale.replicated_weights
+            share = _log_uniform(0.002, 2, random) * scale.replicated_weights
             rows = min(rows, share / width / len(kinds))
-        length = max(1, round(typical_length * _between(0.3, 3, random)))
+        length = max(1, round(typical_length * _log_uniform(0.3, 3, random)))
         tables.append(
             Table(
                 f"t{index}",
@@ -159,7 +160,10 @@ def _placements(
     cluster: Cluster,
     random: Random,
 ) -> tuple[Placement, ...]:
-    """`turns` gives the site of each piece."""
+    """Place each table as its type in `kinds`.
+
+    `turns` numbers the rank, or the span of ranks, that gets each column block. It wraps around.
+    """
     split = random.choice((2, 2, 4))
     placements = []
     for table, kind in zip(tables, kinds, strict=True):
@@ -178,5 +182,5 @@ def _placements(
     return tuple(placements)
 
 
-def _between(low: float, high: float, random: Random) -> float:
+def _log_uniform(low: float, high: float, random: Random) -> float:
     return math.exp(random.uniform(math.log(low), math.log(high)))

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from planner.runtime.timing.group import TimedGroup
 
 _Value = TypeVar("_Value")
-# Every rank runs it and returns the same value. Only the first rank's sayings are shown.
+# Every rank runs a task and returns the same value. Only the first rank's progress is shown.
 Task = Callable[["TimedGroup", Say], _Value]
 
 _POLL_SECONDS = 0.2
@@ -30,7 +30,7 @@ _SIGKILL = 9
 
 
 def has_group() -> bool:
-    """A process group can exist only if the caller has imported torch."""
+    """Whether a process group is running. It imports no torch: whoever started one has already."""
     dist = sys.modules.get("torch.distributed")
     return dist is not None and dist.is_available() and dist.is_initialized()
 
@@ -46,7 +46,7 @@ def launched() -> tuple[int, int] | None:
 
 
 def speaks_for_all() -> bool:
-    """Of running ranks, only the first prints and writes."""
+    """Whether this process should print and write files: it is rank 0, or no rank at all."""
     running = launched()
     return running is None or running[0] == 0
 
@@ -54,7 +54,10 @@ def speaks_for_all() -> bool:
 def on_launched_ranks(
     task: Task[_Value], device: Device | None, say: Say, process_group: Any
 ) -> _Value:
-    """Without a device, a running group uses its own."""
+    """Run `task` on the running process group, or on a new one of torchrun's ranks.
+
+    If `device` is None, a running group uses its own device, and a new one the CPU.
+    """
     from planner.runtime.timing.group import TimedGroup, joined
 
     def run(ranks: TimedGroup) -> _Value:
@@ -74,9 +77,10 @@ def on_local_ranks(
     local_world_size: int,
     patience: float = math.inf,
 ) -> _Value:
-    """Fresh interpreters, so that a calling script needs no `__main__` guard.
+    """Run `task` on new processes on this machine, and return the first rank's value.
 
-    They are ended if the first says nothing for `patience` seconds.
+    They are fresh interpreters, so that a calling script needs no `__main__` guard. They are ended
+    if the first rank reports no progress for `patience` seconds.
     """
     with tempfile.TemporaryDirectory(prefix="shardplan-") as name:
         folder = Path(name)
@@ -99,7 +103,7 @@ def on_local_ranks(
 
 def _pickled(value: Any) -> bytes:
     try:
-        # It comes with torchrec, and also carries classes that a script or a notebook defines.
+        # cloudpickle comes with torchrec, and also pickles classes from a script or a notebook.
         dumps = importlib.import_module("cloudpickle").dumps
     except ImportError:
         dumps = pickle.dumps
@@ -160,7 +164,7 @@ def _wait(
 
 
 def _failure(folder: Path, codes: list[int | None]) -> PlanningError:
-    """The first cause. Other ranks then fail only because they have lost a peer."""
+    """Return the error of the rank that failed first. The others only lost their peer."""
     killed = [rank for rank, code in enumerate(codes) if code and code < 0]
     reports = sorted(folder.glob("*.error"), key=lambda path: path.stat().st_mtime_ns)
     if reports and not killed:

@@ -23,16 +23,18 @@ _MOST_ROWS, _MOST_FAULTS = 30, 10
 
 class TableVerdict(NamedTuple):
     table: str
-    # As it ran.
+    # The type, kernel and rows of the scaled-down copy, which can differ from the plan's.
     sharding_type: str
     compute_kernel: str
     rows: int
     verdict: Verdict
-    # The largest, as a share of the largest output, and of the largest change of a weight.
+    # The largest differences from the unsharded table, as shares of its largest output and of its
+    # largest change of a weight.
     output_difference: float = math.nan
     weight_difference: float = math.nan
     tolerance: float = math.nan
-    # What explains the difference. For a table that differs, what was wrong with its start.
+    # What explains the difference. With the verdict "differs", what was wrong with the initial
+    # weights.
     cause: str = ""
 
     def differing(self) -> str:
@@ -43,7 +45,7 @@ class TableVerdict(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Rehearsal:
-    """From `Plan.rehearse()`. It is true if it passed."""
+    """The findings that `Plan.rehearse()` returns. It is truthy if the rehearsal passed."""
 
     device: str
     world_size: int
@@ -51,11 +53,11 @@ class Rehearsal:
     steps: int
     seconds: float
     verdicts: tuple[TableVerdict, ...]
-    # What the ranks said as they failed.
+    # The ranks' error message, if they crashed.
     crash: str | None
     # What the verifier knows to be unsafe in the plan, whether or not the copy showed it.
     faults: tuple[str, ...]
-    # In what the copy was not the plan, apart from its size.
+    # How the copy differed from the plan, apart from its size.
     notes: tuple[str, ...]
 
     @property
@@ -70,11 +72,11 @@ class Rehearsal:
 
     @property
     def explanations(self) -> list[str]:
-        """Why some tables train otherwise than unsharded ones."""
+        """Why the plan makes some tables train differently from unsharded ones."""
         return self._causes("explained")
 
     def to_dict(self) -> dict[str, Any]:
-        """A difference that was not measured, or is not finite, is None."""
+        """The findings as a dict for JSON. An unmeasured or non-finite difference is None."""
         tables = [
             {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields}
             for fields in (one._asdict().items() for one in self.verdicts)

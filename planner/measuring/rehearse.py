@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 MOST_TABLES = 500
 
-# The second uses the optimizer's state, and the third reads rows that a cache has evicted.
+# The second step uses the optimizer's state, and the third reads rows that a cache has evicted.
 _STEPS = 3
 # Each CPU rank imports torchrec, which takes seconds and half a GiB.
 _CPU_RANKS_ANYWHERE, _MOST_CPU_RANKS, _CPU_RANK_BYTES = 8, 64, 2**30
@@ -47,7 +47,10 @@ def rehearse(
     process_group: Any = None,
     progress: bool = False,
 ) -> Rehearsal:
-    """It returns a failed rehearsal too. `enforced` raises for one."""
+    """Run a scaled-down copy of the plan beside unsharded tables, and return the findings.
+
+    A failed rehearsal is returned too. `enforced` raises for one.
+    """
     _check_inputs(result.problem.cluster, max_tables, device)
     if result.problem.mode == "inference":
         return rehearse_inference(result, device)
@@ -74,7 +77,7 @@ def rehearse(
 
 
 def enforced(rehearsal: Rehearsal) -> Rehearsal:
-    """For a script that never looks at the rehearsal."""
+    """Raise if the rehearsal failed, and warn of its limits, for a script that never reads it."""
     if not rehearsal.passed:
         raise RehearsalError(rehearsal)
     if caveats := [*rehearsal.explanations, *rehearsal.notes]:
@@ -124,7 +127,7 @@ class _Run:
             on_launched_ranks(task, device, self._say, process_group)
 
     def note_crash(self, error: Exception) -> None:
-        """With the tables under the plan's names, and not the copy's."""
+        """Record the error and its stage, with the copy's table names turned into the plan's."""
         assert self.copy is not None
         entries = self._result.problem.entries
         names = {f"table{own}": entries[index].label for own, index in enumerate(self.copy.indices)}
@@ -150,7 +153,7 @@ class _Run:
         )
 
     def _cuda_optimizers(self) -> dict[int, Optimizer]:
-        """Those that FBGEMM would run in the job, and that the copy replaces."""
+        """The planned fused optimizers that the copy replaces, if the plan is for CUDA."""
         assert self.copy is not None
         return self.copy.fused_optimizers if self._cluster.device == "cuda" else {}
 
@@ -253,7 +256,11 @@ def _launched_shape(cluster: Cluster, world: int, local: int) -> Shape:
 
 
 def _local_ranks(cluster: Cluster, machine: Machine, given: str | None) -> tuple[Device, Shape]:
-    """Real GPUs tell more than the real number of ranks, unless one GPU would hold every shard."""
+    """Choose the device and the number of ranks for a rehearsal on this machine.
+
+    For a CUDA plan, a few real GPUs show more than the planned number of CPU ranks, unless one GPU
+    would hold every shard.
+    """
     enough = machine.gpus >= min(2, cluster.job_world_size)
     device = given or ("cuda" if cluster.device == "cuda" and enough else "cpu")
     if device == "cuda":
@@ -268,7 +275,11 @@ def _local_ranks(cluster: Cluster, machine: Machine, given: str | None) -> tuple
 
 @contextmanager
 def _as_planned_hosts(cluster: Cluster) -> Iterator[None]:
-    """Under torchrun, one machine can stand for several of the plan's hosts."""
+    """Temporarily set LOCAL_WORLD_SIZE to the plan's, if that divides torchrun's.
+
+    One machine then stands for several of the plan's hosts. It does nothing for a plan with
+    replicas.
+    """
     local = os.environ.get("LOCAL_WORLD_SIZE", "")
     divides = local.isdecimal() and int(local) % cluster.local_world_size == 0
     divides = divides and not cluster.replication

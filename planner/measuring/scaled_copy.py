@@ -1,4 +1,4 @@
-"""The small copy of a plan that a rehearsal trains, and all in which it is not that plan."""
+"""The scaled-down copy of a plan that a rehearsal trains, with notes on how it differs."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable
@@ -32,7 +32,8 @@ _LEARNING_RATE, _EPS, _MAX_GRADIENT = 0.25, 1.0, 0.5
 _CPU_OPTIMIZERS = ("sgd", "adagrad", "rowwise_adagrad")
 # FBGEMM refuses these settings beside another optimizer than their own.
 _OF_ONE_OPTIMIZER = ("extra_optimizer_config", "optimizer_state_dtypes")
-# These modes count for each kernel or change lookups, so no unsharded table computes the same.
+# These weight decay modes keep counts for each kernel or change lookups, so no unsharded table
+# computes the same.
 _COUNTING_DECAYS = {
     "counter": "counter_based_regularization",
     "cowclip": "cowclip_regularization",
@@ -47,10 +48,11 @@ _WRAPPERS = {
 
 
 class ScaledCopy:
-    """`indices` are those of the plan's tables that `result` holds, in order.
+    """A plan with few rows, and perhaps fewer tables and ranks, that can run on `device`.
 
+    `result` is the copy, and `indices` are the plan's indices of the tables in it, in order.
     `fused_optimizers` has the planned optimizer of each fused table that runs another one here, by
-    its place in `result`.
+    its index in `result`.
     """
 
     def __init__(self, planned: Result, device: Device, shape: Shape, max_tables: int | None):
@@ -87,7 +89,7 @@ class ScaledCopy:
         return indices
 
     def _sample(self, indices: tuple[int, ...], most: int) -> tuple[int, ...]:
-        """The first table of each kind, then the second of each, and so on."""
+        """Choose at most `most` tables: the first of each kind, then the second, and so on."""
         problem, placements = self._planned.problem, self._planned.placements
         if len(indices) <= most:
             return indices
@@ -109,16 +111,20 @@ class ScaledCopy:
         return tuple(sorted(sorted(indices, key=turns.__getitem__)[:most]))
 
     def _build(self, indices: tuple[int, ...], filled: bool, widened: bool) -> None:
+        """Set `result` to a copy of the tables at `indices`.
+
+        `filled` gives rows to empty row shards, and `widened` turns 16-bit outputs into FP32.
+        """
         problem = self._planned.problem
         self._changes.clear()
         self.indices = indices
         self.fused_optimizers: dict[int, Optimizer] = {}
-        rates = list(dict.fromkeys(_rate(problem, problem.entries[i]) for i in indices))
+        rates = list(dict.fromkeys(_tuning(problem, problem.entries[i]) for i in indices))
         entries, placements = list[Entry](), []
         for index in indices:
             entry = problem.entries[index]
             # Tables share a kernel only if their settings are equal, so unequal ones stay so.
-            rate = _LEARNING_RATE * (1 + rates.index(_rate(problem, entry)) / len(rates))
+            rate = _LEARNING_RATE * (1 + rates.index(_tuning(problem, entry)) / len(rates))
             planned = self._planned.placements[index]
             placement = self._placement(entry, planned)
             optimizer = self._optimizer(entry, planned, placement)
@@ -162,7 +168,7 @@ class ScaledCopy:
         return placement
 
     def _optimizer(self, entry: Entry, planned: Placement, placement: Placement) -> Optimizer:
-        """The planned one, unless it is only the CPU that cannot run it."""
+        """The planned optimizer, or a substitute if a plan for accelerators needs one on CPUs."""
         optimizer = entry.optimizer or "sgd"
         if not self._on_other_cpu or placement.sharding_type == "data_parallel":
             return optimizer
@@ -178,7 +184,10 @@ class ScaledCopy:
         return optimizer
 
     def _tuned(self, entry: Entry, optimizer: Optimizer, rate: float) -> Entry:
-        """With all its settings as its own, which override those of any sharder."""
+        """Return the entry with the rehearsal's optimizer settings.
+
+        Its sharder's settings are copied into the entry's own, which override those of any sharder.
+        """
         sharder = self._planned.problem.sharder_of(entry.table)
         params: FusedParams = {**sharder.fused_params, **entry.backward_params}
         if entry.optimizer not in (None, optimizer):
@@ -196,7 +205,7 @@ class ScaledCopy:
         return entry.model_copy(update={"optimizer": optimizer, "backward_params": params})
 
     def _with_outputs(self, entry: Entry, widened: bool) -> Entry:
-        """In an output_dtype that can run here."""
+        """Return the entry with an `output_dtype` that can run here: FP32 if `widened`."""
         planned = entry.rule.output_dtype or entry.backward_params.get("output_dtype", "fp32")
         if widened and planned != "fp32":
             self._note("16-bit outputs are unsafe on these ranks, so they were fp32", entry)
@@ -253,7 +262,7 @@ def _in_sequence_tower(entry: Entry) -> bool:
     return entry.wrapper is not None and entry.wrapper.sequence_tower
 
 
-def _rate(problem: Problem, entry: Entry) -> Hashable:
-    """The settings that a copy replaces."""
+def _tuning(problem: Problem, entry: Entry) -> Hashable:
+    """The planned values of the optimizer settings that a copy replaces."""
     params = {**problem.sharder_of(entry.table).fused_params, **entry.backward_params}
     return tuple(params.get(name) for name in ("learning_rate", "eps", "eta", "max_gradient"))
