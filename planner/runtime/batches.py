@@ -14,6 +14,7 @@ _DEEPEST = 6
 
 
 def lookups_of(batches: Any) -> Iterator[Iterator[Lookup]]:
+    """For each batch, yield an iterator over the lookups of every `KeyedJaggedTensor` in it."""
     single = isinstance(batches, KeyedJaggedTensor | Mapping | str | torch.nn.Module)
     if single or not isinstance(batches, Iterable):
         raise InputError(
@@ -49,7 +50,10 @@ def _parts(value: Any) -> Iterable[Any]:
 
 
 def lookups_in(jagged: Any, place: str) -> Iterator[Lookup]:
-    """Refuses values and lengths that FBGEMM would misread. Its errors start with `place`."""
+    """Yield a `Lookup` for each feature of a `KeyedJaggedTensor`.
+
+    Raises `InputError`, starting with `place`, for values and lengths that FBGEMM would misread.
+    """
     values, keys = jagged.values(), jagged.keys()
     if not keys:
         return

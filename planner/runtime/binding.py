@@ -20,6 +20,7 @@ _MUST_MATCH = ("num_embeddings", "embedding_dim", "dtype", "pooling", "sequence"
 
 
 def bind(result: Result, model: nn.Module, sharders: Sequence[Any], device: Device) -> Result:
+    """Return the plan matched to the model and verified for `device`, or raise `InputError`."""
     refuse_faulty(result)
     heading = f"The plan cannot run this model on {device}. Plan from the model, for {device}:"
     bound, warnings = runnable(matched(result, model, sharders), device, heading)

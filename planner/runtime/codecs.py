@@ -41,7 +41,7 @@ def _wire_bytes(codec: Any) -> int:
 
 
 def _block(codec: Any) -> int:
-    """How many numbers share a scale. The codec takes only whole blocks."""
+    """How many numbers the codec encodes with one shared scale. It takes only whole such blocks."""
     context = codec.create_context()
     try:
         codec.calc_quantized_size(1, context)
@@ -51,7 +51,7 @@ def _block(codec: Any) -> int:
 
 
 def _pads(codec: Any) -> bool:
-    """Whether it fills up the last block of each sample. Early releases have no padding."""
+    """Whether the codec pads the last block of each sample. Early releases have no padding."""
     if _block(codec) == 1 or not hasattr(codec, "padded_size"):
         return False
     return bool(codec.padded_size(torch.empty(1, 1), [1], 0, codec.create_context())[1])

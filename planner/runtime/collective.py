@@ -24,7 +24,7 @@ def group_or_world(group: Any, device: Any = None) -> Any:
 
 
 def job_size() -> int:
-    """The ranks of the running job, or 1 outside of one."""
+    """The number of ranks in the running job, or 1 outside of one."""
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
@@ -35,7 +35,7 @@ def gathered(group: Any, value: _Value) -> list[_Value]:
 
 
 def from_first_rank(group: Any, compute: Callable[[], _Value]) -> _Value:
-    """Runs `compute` on the group's first rank alone."""
+    """Run `compute` on the group's first rank alone, and give every rank its value or error."""
     outcome: list[Any] = [None]
     failure: BaseException | None = None
     if dist.get_rank(group) == 0:
@@ -73,7 +73,7 @@ def on_every_rank(group: Any, fingerprint: str, prepare: Callable[[], _Value]) -
 
 
 def _portable(error: BaseException, rank: int) -> PlanningError:
-    """Foreign errors may not survive pickling."""
+    """Return the error as a `PlanningError`, since other errors may not survive pickling."""
     if isinstance(error, PlanningError):
         return error
     return PlanningError(f"Rank {rank} failed with {type(error).__name__}: {error}")

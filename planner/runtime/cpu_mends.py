@@ -22,7 +22,7 @@ _ONLY_SHARD = "Plan.shard() handles that, but DistributedModelParallel alone wou
 def cpu_warnings(
     entries: Sequence[Entry], sharders: Sequence[Any] | None, device: Device
 ) -> Iterator[str]:
-    """For those who shard the model themselves."""
+    """Yield warnings of what would crash on a CPU if the model were sharded without `shard()`."""
     if device != "cpu":
         return
     given = kinds.by_kind(sharders if sharders is not None else [])
@@ -52,7 +52,10 @@ def cpu_warnings(
 
 
 def for_cpu(sharder: Any) -> Any:
-    """Tower sharders hand their device to DistributedDataParallel, which takes no CPU by name."""
+    """Return the sharder, or for a tower sharder a copy that shards with `device=None`.
+
+    Tower sharders hand their device to DistributedDataParallel, which refuses a CPU device.
+    """
     if not any(isinstance(sharder, kind.sharder) for kind in kinds.TOWER_KINDS):
         return sharder
     mended = copy.copy(sharder)
@@ -61,9 +64,10 @@ def for_cpu(sharder: Any) -> Any:
 
 
 def mend_for_cpu(sharded: nn.Module) -> None:
+    """Patch a sharded model in place, to avoid the operators that fail on a CPU."""
     module: Any
     for module in sharded.modules():
-        # It only saves traffic: the numbers are the same without.
+        # Deduplicating ids only saves traffic: the numbers are the same without it.
         if getattr(module, "_use_index_dedup", False):
             module._use_index_dedup = False
         if hasattr(module, "_compute_sequence_vbe_context"):
@@ -78,7 +82,10 @@ def mend_for_cpu(sharded: nn.Module) -> None:
 
 
 def _concatenated(lookup: Any, features: list[Any], device: torch.device) -> Any:
-    """A variable batch through several kernels. Those for CPUs cannot share one output tensor."""
+    """Look up a variable batch in each kernel separately, and merge the outputs.
+
+    CPU kernels cannot share one output tensor.
+    """
     outputs, splits = lookup._forward(features), lookup._vbe_splits(features)
     return lookup._merge_variable_batch_embeddings(outputs, splits)
 
@@ -111,5 +118,8 @@ def _reindexing(output_dist: Any, context: Any, *arguments: Any, **named: Any) -
 def _reset_rows(
     kernel: Any, pruned_indices: torch.Tensor, logical_table_ids: torch.Tensor, **_: Any
 ) -> None:
-    """torchrec evicts from one table at a time, and then writes the rows' weights itself."""
+    """Zero the row-wise Adagrad state of evicted rows, in place of FBGEMM's GPU-only kernel.
+
+    torchrec evicts from one table at a time, and then writes the rows' weights itself.
+    """
     kernel.split_optimizer_states()[int(logical_table_ids)][0][pruned_indices] = 0

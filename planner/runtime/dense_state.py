@@ -18,7 +18,10 @@ from constraints.warning import warn
 
 
 class DenseOptimizer(KeyedOptimizerWrapper):
-    """State that is still all zeros at its parameter's first step is dropped, to be made anew."""
+    """The dense layers' optimizer, with zeroed placeholder state for a checkpoint to load into.
+
+    State that is still all zeros at its parameter's first step is dropped, to be made anew.
+    """
 
     def __init__(
         self,
@@ -48,7 +51,7 @@ class DenseOptimizer(KeyedOptimizerWrapper):
                 self._blank.append(weight)
 
     def step(self, closure: Any = None) -> None:
-        # An unused parameter keeps its blank, so that every checkpoint has the same keys.
+        # An unused parameter keeps its placeholder, so that every checkpoint has the same keys.
         waiting = []
         for weight in self._blank:
             if weight.grad is None and closure is None:
@@ -62,17 +65,20 @@ class DenseOptimizer(KeyedOptimizerWrapper):
 def _first_states(
     optimizer: Any, params: Mapping[str, nn.Parameter], sparse: Collection[str]
 ) -> list[Any]:
-    """From a step of a copy, so that the model and the optimizer's hooks notice nothing."""
-    equivalent_types: dict[int, Any] = {}
+    """Return each parameter's optimizer state after one step with zero gradients.
+
+    A copy takes the step, so that the model and the optimizer's hooks notice nothing.
+    """
+    dummies: dict[int, Any] = {}
     for name, weight in params.items():
-        twin = equivalent_types[id(weight)] = nn.Parameter(torch.zeros_like(weight))
-        twin.grad = twin.detach().to_sparse(1) if name in sparse else twin.detach().clone()
-    copied = copy.deepcopy(optimizer, dict(equivalent_types))
+        dummy = dummies[id(weight)] = nn.Parameter(torch.zeros_like(weight))
+        dummy.grad = dummy.detach().to_sparse(1) if name in sparse else dummy.detach().clone()
+    copied = copy.deepcopy(optimizer, dict(dummies))
     # torch's optimizers leave the attributes of subclasses out of a copy.
     for name in vars(optimizer).keys() - vars(copied).keys() - {"step"}:
-        setattr(copied, name, copy.deepcopy(getattr(optimizer, name), dict(equivalent_types)))
+        setattr(copied, name, copy.deepcopy(getattr(optimizer, name), dict(dummies)))
     copied.step()
-    return [copied.state.get(equivalent_types[id(weight)]) for weight in params.values()]
+    return [copied.state.get(dummies[id(weight)]) for weight in params.values()]
 
 
 def _zeroed(value: Any) -> Any:

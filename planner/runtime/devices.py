@@ -15,7 +15,11 @@ _UNTRACKED_BYTES = 3 * 2**30
 
 
 def device_type(given: Any, planned: Device, group: Any, has_gpu: bool) -> Device:
-    """The given kind, or else the planned one, or the CPU in a running job that lacks that."""
+    """The device type to run on: that of `given`, or else the planned one.
+
+    Without `given`, a running job that lacks the planned device uses the CPU. Raises `InputError`
+    unless the type is cuda or cpu.
+    """
     if given:
         kind = str(given).partition(":")[0]
     elif not dist.is_initialized():
@@ -37,7 +41,7 @@ def device_type(given: Any, planned: Device, group: Any, has_gpu: bool) -> Devic
 
 
 def rank_device(given: Any, planned: Device, group: Any) -> torch.device:
-    """Where this rank computes. A GPU is made current."""
+    """Return the device on which this rank computes. If it is a GPU, make it the current one."""
     if device_type(given, planned, group, on_nccl(group)) == "cpu":
         check_reaches_cpus(group)
         return torch.device("cpu")
@@ -62,7 +66,7 @@ def check_reaches_cpus(group: Any) -> None:
 
 
 def card_bytes(device: torch.device) -> tuple[int, int]:
-    """The memory that other processes leave to this one, and how much of that is free."""
+    """The GPU bytes that other processes leave to this one, and how many of those are free."""
     unused, total = torch.cuda.mem_get_info(device)
     own = torch.cuda.memory_reserved(device)
     cached = own - torch.cuda.memory_allocated(device)

@@ -51,7 +51,7 @@ class Found(NamedTuple):
 
 class Survey(NamedTuple):
     sharded: list[Found]
-    # Those whose sharder is left out, which torchrec treats like any dense module.
+    # Collections with no sharder in `sharders`, which torchrec treats like any dense module.
     unsharded: list[Found]
 
 
@@ -60,7 +60,10 @@ def find_collections(model: nn.Module, sharders: Sequence[Any] | None) -> list[F
 
 
 def survey(model: nn.Module, sharders: Sequence[Any] | None) -> Survey:
-    """Each once, under the path at which DistributedModelParallel first meets its module."""
+    """Find the model's collections, and sort them into sharded and unsharded ones.
+
+    Each is listed once, under the path at which DistributedModelParallel first meets its module.
+    """
     given = kinds.by_kind(sharders_in_use(model, sharders) or [])
     plannable = {sharder.module_type: kind for kind, sharder in given.items()}
     if sharders is None:
@@ -95,7 +98,7 @@ def survey(model: nn.Module, sharders: Sequence[Any] | None) -> Survey:
 
 
 def sharders_in_use(model: nn.Module, sharders: Sequence[Any] | None) -> list[Any] | None:
-    """Those whose type of module the model holds."""
+    """The sharders whose module type occurs in the model, or None if `sharders` is None."""
     if not isinstance(model, nn.Module):
         raise InputError(f"Expected an nn.Module, not a {type(model).__name__}.")
     if sharders is None:
@@ -105,7 +108,7 @@ def sharders_in_use(model: nn.Module, sharders: Sequence[Any] | None) -> list[An
 
 
 def repeated_children(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, str]]:
-    """A parent's path, the parent, a repeated child's name and its first name.
+    """Yield (parent's path, parent, name, first name) for each child that a parent holds again.
 
     `named_children` skips repeats, so torchrec replaces only the first with its sharded form.
     """

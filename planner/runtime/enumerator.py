@@ -26,16 +26,16 @@ _COPIED = (*fields_with(Role.CARRIED), "feature_names", "key_value_params")
 
 @dataclass
 class Job:
-    """What the planner's arguments and its enumerator come to."""
+    """The settings that the planner's arguments and its enumerator give together."""
 
     batch_size: int
     constraints: Any
     pipeline: Pipeline | None = None
-    # Phrases for the warning of what is ignored.
+    # What shardplan ignores of them, as phrases for a warning.
     ignored: list[str] = field(default_factory=list)
 
     def add_constraints(self, more: Mapping[str, Any] | None) -> None:
-        """Where two set one field of a key, the later counts."""
+        """Merge `more` into the constraints. Where both set a field of one key, `more` wins."""
         if not more:
             return
         if not isinstance(self.constraints or {}, Mapping) or not isinstance(more, Mapping):
@@ -58,12 +58,12 @@ def read_enumerator(
     tables: Sequence[Key],
     inference: bool,
 ) -> Job:
-    """`batch_size` and `constraints` are the planner's own."""
+    """Merge the enumerator's settings with the planner's own `batch_size` and `constraints`."""
     job = Job(BATCH_SIZE if batch_size is None else batch_size, constraints)
     if enumerator is None:
         return job
     _read_batch_size(job, getattr(enumerator, "_batch_size", None), stated=batch_size is not None)
-    # In torchrec the planner's constraints only size the reserve, so the enumerator's have run.
+    # In torchrec the planner's constraints only size the reserve, so the enumerator's win.
     job.add_constraints(getattr(enumerator, "_constraints", None))
     for estimator in getattr(enumerator, "_estimators", ()):
         _read_estimator(job, estimator)
@@ -77,7 +77,10 @@ def read_enumerator(
 
 
 def _overruled(given: Any, final: Any, tables: Sequence[Key]) -> Iterator[str]:
-    """Fewer types or kernels, and wider shards, still obey."""
+    """Yield "<field> of <table>" for each `given` constraint that the `final` ones break.
+
+    Allowing fewer types or kernels, or a larger `min_partition`, does not break one.
+    """
     matcher = Matcher(tables)
 
     def rules(constraints: Any) -> Iterator[Rule]:
@@ -98,7 +101,10 @@ def _overruled(given: Any, final: Any, tables: Sequence[Key]) -> Iterator[str]:
 
 
 def _read_batch_size(job: Job, size: int | None, stated: bool) -> None:
-    """An enumerator that was given none holds torchrec's default."""
+    """Give the job the enumerator's batch size, or the larger if the planner `stated` one too.
+
+    torchrec's default size is ignored, since an enumerator that was given none holds that.
+    """
     if size is None or size in (BATCH_SIZE, job.batch_size):
         return
     if stated and isinstance(job.batch_size, int):
@@ -130,7 +136,10 @@ def _read_options(
     sharders: Sequence[Any],
     tables: Sequence[Key],
 ) -> None:
-    """Wherever it keeps its constraints, they show in how its options differ from the usual."""
+    """Infer a custom enumerator's constraints from its options, and add them to the job.
+
+    Wherever it keeps them, they show in how its options differ from the stock enumerator's.
+    """
     name = type(enumerator).__name__
     try:
         with quietly():
@@ -180,7 +189,7 @@ def _fields_of(label: str, options: Sequence[Any], usual: Sequence[Any]) -> dict
         fields["pooling_factors"] = list(first.input_lengths)
     pairs, offered = _pairs(options), _pairs(usual)
     types, kernels = ({pair[side] for pair in pairs} for side in (0, 1))
-    # What nobody narrowed stays open, since naming a type also opts in to it.
+    # Name types only if the enumerator changed them, since naming a type also opts in to it.
     if types != {kind for kind, _ in offered}:
         fields["sharding_types"] = sorted(types)
     if kernels != {kernel for kind, kernel in offered if kind in types}:
@@ -220,4 +229,4 @@ class _NoEstimator(ShardEstimator):
         pass
 
     def estimate(self, *arguments: Any, **named: Any) -> None:
-        """The usual options are only compared, so they need no price."""
+        """Do nothing: the stock enumerator's options are only compared, and need no estimates."""

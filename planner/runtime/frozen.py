@@ -1,4 +1,4 @@
-"""Tables whose weight has requires_grad=False, which torchrec would train like any other."""
+"""Keeps tables with requires_grad=False frozen. torchrec would train them like any other."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -32,7 +32,10 @@ _IN_BACKWARD = ("_optimizer_classes", "_optimizer_kwargs")
 
 
 def refuse_frozen(model: nn.Module, sharders: Sequence[Any] | None) -> None:
-    """For a `ShardingPlan` that is handed out, which has no field that could freeze a table."""
+    """Raise if DistributedModelParallel would train a frozen table of the model.
+
+    This guards an exported `ShardingPlan`, which has no field that could freeze a table.
+    """
     collections = find_collections(model, sharders)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         return
@@ -52,7 +55,7 @@ def refuse_frozen(model: nn.Module, sharders: Sequence[Any] | None) -> None:
 
 @contextmanager
 def at_zero_rate(collections: Sequence[Found], sharders: Sequence[Any]) -> Iterator[None]:
-    """Meanwhile, torchrec finds SGD with a learning rate of 0 applied to each frozen table.
+    """Temporarily give each frozen table SGD with a learning rate of 0, for torchrec to find.
 
     The backward pass still runs: feature processors and prefetched caches depend on it.
     """
@@ -83,7 +86,7 @@ def keep_frozen(model: nn.Module, collections: Sequence[Found]) -> None:
             continue
         tables = sharded.embeddings if found.sequence else sharded.embedding_bags
         for lookup in sharded._lookups:
-            # DistributedDataParallel wraps the lookup of replicas.
+            # DistributedDataParallel wraps the lookup of data-parallel tables.
             for kernel in getattr(lookup, "module", lookup)._emb_modules:
                 if names.issuperset(kernel.config.table_names()):
                     _freeze(kernel, tables)
@@ -107,7 +110,7 @@ def _keep_rate(_: float) -> float:
 
 
 def _evict_others(evict: Any, frozen: set[str], rows_by_table: dict[str, Any]) -> None:
-    """torchrec draws new weights for a row that is given to another id."""
+    """Evict rows only from tables that are not frozen, since torchrec redraws their weights."""
     evict({name: rows for name, rows in rows_by_table.items() if name not in frozen})
 
 

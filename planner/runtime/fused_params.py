@@ -1,4 +1,4 @@
-"""FBGEMM's arguments, between the objects that it takes and the plain values that plans store."""
+"""Converts FBGEMM's arguments between its own objects and the plain values that plans store."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -31,6 +31,7 @@ def to_plain(params: Mapping[str, Any]) -> FusedParams:
 
 
 def is_restorable(params: Mapping[str, Any]) -> bool:
+    """Whether `from_plain` can rebuild all these arguments from what `to_plain` keeps."""
     return all(
         isinstance(value, Enum) if name in (*_ENUMS, "optimizer") else _is_scalar(value)
         for name, value in params.items()

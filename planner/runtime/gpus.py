@@ -17,14 +17,18 @@ _LOCAL_RANKS = (
 
 
 def on_nccl(group: Any) -> bool:
-    """By its configuration: a group that was started without a name calls itself "undefined"."""
+    """Whether CUDA is available and the group has an NCCL backend.
+
+    It reads the backend configuration: a group started with no backend calls its own "undefined".
+    """
     return bool(torch.cuda.is_available() and "nccl" in dist.get_backend_config(group))
 
 
 def use_own_gpu(group: Any, given: Any = None) -> torch.device:
-    """Makes it current, since NCCL's object collectives and FBGEMM's dense kernel use that one.
+    """Make this rank's GPU the current device, and return it.
 
-    A `given` device that this rank cannot use is passed over, so that it can still tell the others.
+    NCCL's object collectives and FBGEMM's dense kernel use the current one. A `given` device that
+    this rank cannot use is ignored, so that the rank can still report that to the others.
     """
     index = _bound_index(group)
     if index is None:
@@ -37,7 +41,7 @@ def use_own_gpu(group: Any, given: Any = None) -> torch.device:
 
 
 def local_rank(rank: int, world_size: int) -> int | None:
-    """As the launcher tells it."""
+    """The rank's index on its host, from the launcher's environment variables, or None."""
     # One SLURM task may start many ranks, which all inherit its id.
     one_rank_a_task = os.environ.get("SLURM_NTASKS", str(world_size)) == str(world_size)
     one_rank_a_task &= os.environ.get("SLURM_PROCID", str(rank)) == str(rank)
@@ -49,9 +53,10 @@ def local_rank(rank: int, world_size: int) -> int | None:
 
 
 def gpu_indices(world_size: int, local_world_size: int, group: Any, given: Any) -> list[int]:
-    """For each rank of a plan. In a running job, this rank's is real, and the rest follow suit.
+    """Return the GPU index of each rank of a plan.
 
-    torch compares only a rank's own placements with its tensors.
+    In a running job of that size, this rank's is its real GPU, and the others are shifted to match.
+    That is enough, because torch compares only a rank's own placements with its tensors.
     """
     usual = [rank % local_world_size for rank in range(world_size)]
     if not (dist.is_initialized() and torch.cuda.is_available()):
@@ -64,7 +69,7 @@ def gpu_indices(world_size: int, local_world_size: int, group: Any, given: Any) 
 
 
 def _bound_index(group: Any) -> int | None:
-    """From `init_process_group(device_id=)`."""
+    """The GPU index that `init_process_group(device_id=)` bound, or None."""
     for one in (group, dist.group.WORLD):
         bound = getattr(one, "bound_device_id", None)
         if bound is not None and bound.type == "cuda":
@@ -80,9 +85,10 @@ def _given_index(given: Any) -> int | None:
 
 
 def _current_or_launched_index() -> int:
-    """GPU 0 is the default, so its being current says nothing.
+    """The current GPU's index unless that is 0, and else the one that the local rank implies.
 
-    Nor does a context there: one batch from a DataLoader that pins memory makes one on every rank.
+    GPU 0 is the default, so its being current says nothing. Nor does a CUDA context there: one
+    batch from a DataLoader that pins memory makes one on every rank.
     """
     if current := torch.cuda.current_device():
         return int(current)

@@ -21,12 +21,15 @@ Key = tuple[str, str]
 
 class Decision(NamedTuple):
     placement: Placement
-    # The rule's fields in which the plan differs from the job. At run time the plan's count.
+    # The kernel settings in which the plan differs from the job's rule. At run time the plan's win.
     settings: dict[str, Any]
 
 
 def decisions_of(plan: Any, problem: Problem, keys: Sequence[Key]) -> list[Decision]:
-    """One for each entry. Raises `InputError` for what cannot even be priced."""
+    """Read each table's placement and kernel settings from a `ShardingPlan`.
+
+    Raises `InputError` for a plan that cannot even be priced.
+    """
     shardings = shardings_of(plan)
     labels, known = [qualified(*key) for key in keys], set(keys)
     faults = [
@@ -97,7 +100,11 @@ def placement_of(sharding: Any, entry: Entry, problem: Problem) -> Placement:
 
 
 def _true_columns(kind: str, blocks: list[Any], dim: int) -> list[Any]:
-    """torchrec's planner can take a quantised row's bytes for columns. Only column shards mind."""
+    """Return a quantised table's blocks with their widths in columns.
+
+    torchrec's planner can take a quantised row's bytes for its columns. That harms only column_wise
+    shards, which are then refused.
+    """
     if kind != "column_wise":
         return [(top, rows, 0, dim) for top, rows, _, _ in blocks]
     if (columns := sum(width for *_, width in blocks)) != dim:
@@ -131,7 +138,7 @@ def _beyond(rank: int, cluster: Cluster) -> InputError:
 
 
 def _implies(usual: Placement, blocks: Sequence[Any], entry: Entry, problem: Problem) -> bool:
-    """Whether the ranks alone say what the shards are."""
+    """Whether `blocks` are the shards that follow from the type and ranks of `usual` alone."""
     if any(layout_faults(problem.model_copy(update={"entries": (entry,)}), [usual])):
         return False
     table = entry.table

@@ -29,7 +29,7 @@ class ReplicatedKernel(NamedTuple):
     """One of FBGEMM's dense kernels, with its data-parallel tables."""
 
     collection: Any
-    # The place of its lookup among the collection's.
+    # The index of its lookup in the collection's `_lookups`.
     lookup: int
     module: Any
     weights: dict[str, torch.Tensor]
@@ -40,7 +40,7 @@ class ReplicatedKernel(NamedTuple):
 
     @property
     def has_update_rule(self) -> bool:
-        """Without one, its tables are left to the dense optimizer."""
+        """Whether `ReplicaOptimizer` has its optimizer. If not, the dense one trains its tables."""
         return self.params.get("optimizer", "sgd") in REPLICA_OPTIMIZERS
 
     def decay_modes(self) -> list[str | None]:
@@ -197,7 +197,10 @@ class _SteppingLookup:
     def _used_rows(
         self, indices: torch.Tensor, offsets: torch.Tensor, variable: list[list[int]] | None
     ) -> torch.Tensor:
-        """A row counts even if its gradient is zero. The result has one spare element."""
+        """Return 1 for each row that was looked up and 0 for the others, plus a spare element.
+
+        A row counts even if its gradient is zero.
+        """
         first_rows = self._module.hash_size_cumsum
         features, rows = len(first_rows) - 1, sum(len(weight) for weight in self._weights)
         bags = [sum(one) for one in variable or ()] or [(len(offsets) - 1) // features] * features
@@ -207,7 +210,11 @@ class _SteppingLookup:
         return torch.zeros(rows + 1, device=indices.device).index_fill_(0, used.clamp_(0, rows), 1)
 
     def _divisor(self) -> int:
-        """What torchrec divides a fused table's gradient by, or the dense optimizer's."""
+        """The divisor of the summed gradient: the sharding group's size, or 1.
+
+        It is 1 only if torchrec's gradient division is off and these tables step like fused ones.
+        The dense optimizer always gets the mean.
+        """
         return int(self._sharding_ranks) if get_gradient_division() or not self._weights else 1
 
     def _before_backward(self, gradient: torch.Tensor) -> torch.Tensor:

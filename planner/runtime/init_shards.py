@@ -23,7 +23,7 @@ _BLOCK_ELEMENTS = 2**20
 
 @contextmanager
 def without_init_fns(collections: Sequence[Found]) -> Iterator[None]:
-    """Meanwhile, torchrec finds an `init_fn` that does nothing in each table's config."""
+    """Temporarily replace the `init_fn` in each table's config with one that does nothing."""
     own = [(config, config.init_fn) for found in collections for config in found.configs]
     for config, _ in own:
         config.init_fn = _unchanged
@@ -36,7 +36,7 @@ def without_init_fns(collections: Sequence[Found]) -> Iterator[None]:
 
 @contextmanager
 def kept_generators(device: torch.device) -> Iterator[None]:
-    """Afterwards, the global generators of torch, NumPy and Python are as they were."""
+    """Restore the global random generators of torch, NumPy and Python on exit."""
     gpus = [device] if device.type == "cuda" and torch.cuda.is_initialized() else []
     numpy_state, python_state = np.random.get_state(), random.getstate()
     try:
@@ -48,7 +48,7 @@ def kept_generators(device: torch.device) -> Iterator[None]:
 
 
 def derived_seed(seed: int, label: str) -> int:
-    """An unrelated seed for each label."""
+    """Derive a seed from `seed` and `label`, unrelated to that of any other label."""
     return int.from_bytes(hashlib.sha256(f"{seed} {label}".encode()).digest()[:6], "little")
 
 

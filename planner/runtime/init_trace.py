@@ -53,18 +53,24 @@ def traced_fills(init_fn: InitFn, rows: int, columns: int, dtype: torch.dtype) -
 
 
 def _is_truncated_normal(init_fn: InitFn) -> bool:
-    """It ignores the shape, but cannot be traced: it redraws the values that it rejects."""
+    """Whether `init_fn` is torch's `trunc_normal_`, with no generator of its own.
+
+    That function ignores the shape, but cannot be traced: it redraws the values that it rejects.
+    """
     if isinstance(init_fn, partial) and init_fn.keywords.get("generator") is None:
         init_fn = init_fn.func
     return init_fn is nn.init.trunc_normal_
 
 
 class _NeedsValuesError(BaseException):
-    """No `Exception`, so that a handler inside the traced function lets it through."""
+    """The traced function needs the real table.
+
+    This is no `Exception`, so that a handler inside that function lets it through.
+    """
 
 
 class _StandIn(torch.Tensor):
-    """Some rows of a table, without storage. Many functions would skip a meta tensor."""
+    """Some rows of a table, with no storage. It is no meta tensor, which many functions skip."""
 
     rows: range
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -84,7 +90,7 @@ class _StandIn(torch.Tensor):
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
-        """torch's own assignment is no operation that the tracer would see."""
+        """Copy the values in, since the tracer would not see torch's own assignment."""
         self.copy_(values)
 
     def _touch_memory(self, *_: Any, **__: Any) -> Any:
@@ -129,7 +135,7 @@ class _Tracer(TorchDispatchMode):
 
 
 def _view(table: _StandIn, name: str, args: list[Any]) -> _StandIn:
-    """Only whole rows can be followed, such as a padding row."""
+    """Return the stand-in for a view of whole rows, such as a padding row. Refuses other views."""
     shape = tuple(table.shape)
     if name in ("detach", "alias"):
         return _StandIn(table.rows, shape, table.dtype)
@@ -147,7 +153,10 @@ def _view(table: _StandIn, name: str, args: list[Any]) -> _StandIn:
 
 
 def _number(value: Any) -> Any:
-    """Refuses tensors, and generators, whose numbers depend on the order of the draws."""
+    """Return an operation's argument as a plain number or None.
+
+    Refuses tensors with dimensions, and generators, whose numbers depend on the order of the draws.
+    """
     if type(value) is torch.Tensor and value.dim() == 0:
         return value.item()
     if value is None or isinstance(value, int | float):

@@ -1,4 +1,4 @@
-"""Tells an `init_fn` that fills a shard as it would fill the whole table from any other."""
+"""Recognises an `init_fn` that fills a shard just as it would fill the whole table."""
 
 from functools import partial
 from typing import Any
@@ -20,7 +20,7 @@ _ELEMENTWISE = (
 
 
 def is_elementwise(init_fn: Any) -> bool:
-    """Whether it is known to draw each weight alike, whatever the tensor's shape.
+    """Whether `init_fn` is known to draw each weight alike, whatever the tensor's shape.
 
     The function is not called, since it may load a file or draw from the job's generator.
     """

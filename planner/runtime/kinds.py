@@ -26,7 +26,7 @@ from planner.problem.problem import Entry
 class Kind(NamedTuple):
     module: Any
     sharder: Any
-    # The attribute of the sharder that holds the one which shards the tables.
+    # For a wrapper's sharder, the attribute that holds the inner sharder of the tables.
     delegate: str | None = None
 
     def stock_sharder(self, fused_params: dict[str, Any] | None) -> Any:
@@ -107,7 +107,10 @@ def checked(sharders: Sequence[Any]) -> Sequence[Any]:
 
 
 def _shards(sharder: Any, kind: Kind) -> bool:
-    """A vendor's sharder may share only torchrec's base class, and its collection the interface."""
+    """Whether the sharder is one for this kind of module.
+
+    A vendor's sharder may share only torchrec's base class, and its collection only the interface.
+    """
     if isinstance(sharder, kind.sharder):
         return True
     if kind not in INTERFACES or not isinstance(sharder, BaseEmbeddingSharder):

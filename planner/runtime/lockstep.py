@@ -32,7 +32,7 @@ _COLLECTIVES = (
 
 
 class _Vote(IntEnum):
-    """The highest wins a round. A rank that voted otherwise waits for the next."""
+    """What a rank is about to do. The highest wins a round, and the other ranks vote again."""
 
     DONE = 0
     ALL_RANKS = 1
@@ -62,6 +62,7 @@ class _Ballot:
         raise _AbandonedError
 
     def before(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Vote, and then run the collective. Raises `_AbandonedError` if a rank has failed."""
         groups = [one for one in (*args, *kwargs.values()) if isinstance(one, dist.ProcessGroup)]
         partial = bool(groups) and groups[0].size() < self._group.size()
         self.wait_for(_Vote.SOME_RANKS if partial else _Vote.ALL_RANKS)
@@ -92,7 +93,10 @@ def in_lockstep(group: Any, work: Callable[[], _Value]) -> _Value:
 
 @contextmanager
 def intercepted(name: str, around: Callable[..., Any]) -> Iterator[None]:
-    """This thread's calls of `torch.distributed.<name>` go to `around`, with the real one first."""
+    """Temporarily send this thread's calls of `torch.distributed.<name>` to `around`.
+
+    `around` gets the real function, and then the call's arguments.
+    """
     real, thread = getattr(dist, name), threading.current_thread()
     active = True
 

@@ -34,7 +34,7 @@ _OPTIMIZERS: dict[Optimizer, Any] = {
 
 
 def stand_in_for(problem: Problem) -> tuple[nn.Module, list[Key]]:
-    """The model, and where each entry is in it."""
+    """Build a meta model of the problem's tables. Returns it and each table's path and name."""
     if wrapped := [entry.label for entry in problem.entries if entry.wrapper]:
         raise InputError(
             f"A plan cannot rebuild the modules that wrap {some_of(wrapped)}. "
@@ -55,7 +55,10 @@ def stand_in_for(problem: Problem) -> tuple[nn.Module, list[Key]]:
 
 
 def _names(problem: Problem) -> list[str]:
-    """torchrec knows tables by name alone, and torch takes only some names."""
+    """The tables' own names if all are unique and valid in torch, and else `table_<index>`.
+
+    torchrec knows tables by name alone.
+    """
     names, taken = [entry.table.name for entry in problem.entries], set(dir(nn.ModuleDict()))
     usable = all(name.isidentifier() and name not in taken for name in names)
     if usable and len(set(names)) == len(names):
@@ -99,7 +102,10 @@ def _config(name: str, entry: Entry) -> Any:
 
 
 def pooling_factors(entry: Entry) -> dict[str, float]:
-    """By feature. One that nobody has named takes its table's name, with an index if several."""
+    """The table's pooling factors by feature name.
+
+    An unnamed feature takes its table's name, with an index if there are several.
+    """
     factors, name = entry.rule.pooling_factors or entry.table.pooling_factors, entry.table.name
     unnamed = [f"{name}_{index}" for index in range(len(factors))] if len(factors) > 1 else [name]
     names = feature_names(entry) or unnamed
@@ -107,10 +113,10 @@ def pooling_factors(entry: Entry) -> dict[str, float]:
 
 
 def bare_model(result: Result) -> tuple[Result, nn.Module]:
-    """The model on the meta device, and the plan under that model's names.
+    """Return the plan under generated names, and a meta model of its tables with those names.
 
-    Planned names need not be ones that torch takes, and one planned module can hold tables that
-    no single collection can.
+    Planned names need not be ones that torch takes, and one planned module can hold tables that no
+    single collection can.
     """
     problem = result.problem
     paths: dict[Hashable, str] = {}
@@ -147,12 +153,15 @@ def bare_model(result: Result) -> tuple[Result, nn.Module]:
 
 
 def usable_params(plain: FusedParams) -> dict[str, Any]:
-    """As FBGEMM takes them, without the objects of which a plan keeps only a description."""
+    """Convert stored fused params for FBGEMM, dropping objects that a plan keeps only as text."""
     return {name: value for name, value in from_plain(plain).items() if type(value) is not str}
 
 
 def copy_of(model: nn.Module) -> nn.Module:
-    """Sharding and training change a model. A plain copy would lose the tables' optimizers."""
+    """Deep-copy a model, with the tables' in-backward optimizers that `deepcopy` alone loses.
+
+    A copy is needed because sharding and training change a model.
+    """
     copied = copy.deepcopy(model)
     for old, new in zip(model.parameters(), copied.parameters(), strict=True):
         for name in ("_optimizer_classes", "_optimizer_kwargs"):

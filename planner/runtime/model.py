@@ -26,7 +26,7 @@ from planner.runtime.release import installed_release
 from planner.runtime.sharders import read_sharder
 from planner.runtime.wrappers import row_tensors, wrapper_notes, wrappers_of
 
-# FBGEMM knows no frozen table. Under these it keeps no state, and changes no weight.
+# FBGEMM has no frozen tables. With these settings it keeps no state, and changes no weight.
 FROZEN_PARAMS: FusedParams = {"learning_rate": 0.0, "optimizer": "sgd"}
 _UNSUPPORTED_CONFIG_FIELDS = {
     "use_virtual_table": "a virtual table in a key-value store",
@@ -83,7 +83,10 @@ def read_model(model: nn.Module, sharders: Sequence[Any] | None, device: Device)
 
 
 def _read_quantised(model: nn.Module) -> Inventory:
-    """Shapes come from the configs. The state dict's include each row's scale and padding."""
+    """Read the tables of a quantised model.
+
+    Shapes come from the configs, since the state dict's include each row's scale and padding.
+    """
     inventory = Inventory([], from_model=True, quantised=True)
     for path, collection in quantised.quantised_collections(model).items():
         sequence = quantised.is_sequence(collection)
@@ -111,7 +114,10 @@ def unsharded_note(found: Found) -> str:
 def dense_bytes(
     model: nn.Module, collections: Sequence[Found], copies: float = DENSE_PARAMETER_COPIES
 ) -> int:
-    """What each rank holds of `model` beside its shards. Any host may get a tower's interaction."""
+    """The bytes that each rank holds beside its shards, with `copies` of each parameter.
+
+    A tower's interaction counts on every rank, since any host may get it.
+    """
     sharded = {
         id(tensor)
         for found in collections
@@ -172,6 +178,7 @@ def apply_sharders(inventory: Inventory, sharders: Sequence[Any] | None, device:
 
 
 def _backward(label: str, weight: nn.Parameter, found: Found) -> FusedParams:
+    """The fused params of the optimizer that steps this table in the backward pass, if any."""
     classes = getattr(weight, "_optimizer_classes", [])
     if found.kind is FUSED:
         if classes:

@@ -16,7 +16,7 @@ from planner.runtime.training_loop import LoopWatcher
 
 
 class ModelOptimizer(CombinedOptimizer):
-    """Steps all of a model's optimizers. With `sync`, it calls that after every so many steps."""
+    """Steps all of a model's optimizers. With `sync=(call, n)`, it runs `call` every n steps."""
 
     def __init__(
         self,
@@ -39,10 +39,10 @@ class ModelOptimizer(CombinedOptimizer):
         super().zero_grad(set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
-        """Leave out the tables that have no state, such as frozen ones and those under SGD.
+        """Return the state without the tables that have none, such as frozen or SGD ones.
 
-        torch.distributed.checkpoint saves nothing for them. But on a rank that has no shard of
-        some table, it takes the checkpoint for one of torch 2.3, and then misses their keys.
+        torch.distributed.checkpoint saves nothing for them. But on a rank that has no shard of some
+        table, it takes the checkpoint for one of torch 2.3, and then misses their keys.
         """
         saved: dict[str, Any] = super().state_dict()
         return {**saved, "state": {key: one for key, one in saved["state"].items() if one}}

@@ -16,7 +16,10 @@ from planner.verify.imported import refuse_faulty
 
 
 def export(result: Result, details: bool) -> dict[str, Any]:
-    """With `details`, also every other field that the plan rests on and the hardware allows."""
+    """Return `ParameterConstraints` by table name that fix each planned type and kernel.
+
+    With `details`, they also hold every other field that the plan rests on and the hardware allows.
+    """
     refuse_faulty(result)
     problem, cluster = result.problem, result.problem.cluster
     shardings = build(result, "cpu").plan
@@ -54,7 +57,10 @@ def _width(entry: Entry, placement: Placement, cluster: Cluster) -> int:
 
 
 def traffic_of(entry: Entry) -> dict[str, Any]:
-    """torchrec wants one value for each feature."""
+    """The table's `pooling_factors`, `num_poolings`, `batch_sizes` and `is_weighted`.
+
+    Each list has one value for each feature, as torchrec needs.
+    """
     rule = entry.rule
     lists = {
         "pooling_factors": rule.pooling_factors or entry.table.pooling_factors,

@@ -49,15 +49,16 @@ def as_planner_errors() -> Iterator[None]:
     except _AlsoPlannerError:
         raise
     except errors.PlanningError as error:
-        equivalent_types = (InputError, InfeasibleError, TimeLimitError, PlanningError)
-        twin = next(twin for twin in equivalent_types if isinstance(error, twin.__bases__[0]))
-        raise twin(*error.args).with_traceback(error.__traceback__) from error.__cause__
+        counterparts = (InputError, InfeasibleError, TimeLimitError, PlanningError)
+        kind = next(kind for kind in counterparts if isinstance(error, kind.__bases__[0]))
+        raise kind(*error.args).with_traceback(error.__traceback__) from error.__cause__
 
 
 def lacks_storage(error: errors.InfeasibleError, problem: Problem) -> bool:
-    """torchrec blames storage where all memory together is too little, and else the constraints.
+    """Whether torchrec would report this infeasible job as INSUFFICIENT_STORAGE.
 
-    It keeps PARTITION for its partitioner, and never lets one out of `plan`.
+    torchrec blames storage where all memory together is too little, and else the constraints. It
+    keeps PARTITION for its partitioner, and never lets one out of `plan`.
     """
     if any(overflowing_reserves(problem.cluster)) or _tables_overflow(problem):
         return True
@@ -66,7 +67,7 @@ def lacks_storage(error: errors.InfeasibleError, problem: Problem) -> bool:
 
 
 def _tables_overflow(problem: Problem) -> bool:
-    """By weights and optimizer state alone, each where its rule lets it lie."""
+    """Whether weights and optimizer state alone exceed the total memory that their rules allow."""
     cluster, permitted = problem.cluster, set(problem.use.allowed() if problem.use else PAIRS)
     permitted &= set(cluster.supported_pairs())
     on_device = on_host = anywhere = 0

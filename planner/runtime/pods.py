@@ -1,4 +1,4 @@
-"""Makes the ranks that torchrec's runtime takes for a host, or a pod, those of the plan."""
+"""Makes torchrec's runtime group ranks into the same hosts, or pods of hosts, as the plan."""
 
 import inspect
 import os
@@ -18,18 +18,21 @@ _RESOLVED, _MULTIPLE = "TORCHREC_RESOLVED_POD_SIZE", "TOPOLOGY_DOMAIN_MULTIPLE"
 
 @cache
 def pod_variable() -> str | None:
-    """The one that the runtime reads. Since 1.8 that is not the one that planners read."""
+    """The environment variable from which torchrec's runtime reads the pod size, or None.
+
+    Since 1.8 it is not the one that planners read.
+    """
     read = getattr(comm, "get_topology_group_world_size", None)
     return read and (_RESOLVED if _RESOLVED in inspect.getsource(read) else _MULTIPLE)
 
 
 def ranks_per_host(world_size: int) -> int:
-    """The ranks that torchrec takes for one host, or for one pod of hosts."""
+    """The number of ranks that torchrec takes for one host, or for one pod of hosts."""
     return int(comm.get_local_size(world_size)) * (_stated_pod_size() or 1)
 
 
 def host_wide_tables(result: Result) -> list[str]:
-    """Those for which torchrec forms a process group on each host."""
+    """The labels of the tables for which torchrec forms a process group on each host."""
     return [
         entry.label
         for entry, placement in zip(result.problem.entries, result.placements, strict=True)
@@ -39,7 +42,10 @@ def host_wide_tables(result: Result) -> list[str]:
 
 
 def agree_on_hosts(result: Result) -> None:
-    """Sets the pod size where nobody has. On other groups, grid_shard doubles its output."""
+    """Check that torchrec's hosts and pods are the plan's, and set the pod size if it is unset.
+
+    On other groups than the planned ones, grid_shard doubles its output.
+    """
     cluster, name = result.problem.cluster, pod_variable()
     planned, local = cluster.local_world_size, comm.get_local_size(cluster.world_size)
     stated, needed = _stated_pod_size(), planned // local
@@ -69,7 +75,10 @@ def agree_on_hosts(result: Result) -> None:
 
 
 def prepare_for_export(result: Result) -> None:
-    """For a `ShardingPlan` that the user's own DistributedModelParallel will apply."""
+    """Check or set the pod size for a plan that the user's DistributedModelParallel will apply.
+
+    Outside a running job of the plan's size, it only warns.
+    """
     cluster, tables = result.problem.cluster, host_wide_tables(result)
     if (
         cluster.replication

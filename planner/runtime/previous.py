@@ -16,6 +16,7 @@ def former_of(plan: Any) -> Former:
 
 
 def _table(key: Key, sharding: Any) -> FormerTable | str:
+    """Read where one table is placed, or return a sentence that says why that cannot be read."""
     kind, kernel, ranks = sharding.sharding_type, sharding.compute_kernel, sharding.ranks or ()
     for name, known in ((kind, SHARDING_TYPES), (kernel, get_args(Kernel))):
         if name not in known:

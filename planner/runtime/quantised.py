@@ -18,7 +18,7 @@ def is_quantised(model: Any) -> bool:
 
 
 def quantised_collections(model: nn.Module) -> dict[str, Any]:
-    """By the first path of each."""
+    """The model's quantised collections, each by its first path. Refuses any other kind."""
     found: dict[str, Any] = {}
     for path, module in model.named_modules():
         what = f"The module {path!r}, a {type(module).__name__},"
@@ -52,7 +52,7 @@ def dense_modules(model: nn.Module) -> list[nn.Module]:
 
 
 def places_of(model: nn.Module, collection: nn.Module) -> list[str]:
-    """Every path that leads to it."""
+    """Every module path in the model that leads to `collection`."""
     return [
         qualified(path, name)
         for path, parent in model.named_modules()

@@ -1,7 +1,7 @@
 """The installed torchrec and FBGEMM, and their limits.
 
-torchrec is judged by what it holds, since a nightly's version is a date, and a source build's is
-often that of the release before.
+torchrec's release is told by its attributes, since a nightly's version is a date, and a source
+build's is often that of the release before.
 """
 
 import re
@@ -24,7 +24,11 @@ _FIRST_YEAR = 2000
 
 
 def installed_release() -> Release:
-    """The default one wherever the limits are its own, so that fingerprints stay equal."""
+    """The limits of the installed torchrec and FBGEMM.
+
+    Where they are the default ones it returns the default `Release`, so that fingerprints stay
+    equal.
+    """
     limits: dict[str, Any] = {}
     if _fbgemm_version() < _WIDE_SINCE:
         limits["widest_pooled_shard"] = _WIDEST_BEFORE
@@ -40,7 +44,7 @@ def torchrec_name() -> str:
 
 
 def at_least_1_5() -> bool:
-    """That release taught feature processors to run before their ids are split by rows."""
+    """Whether torchrec is 1.5 or later, where feature processors run before ids split by rows."""
     return hasattr(utils, "modify_input_for_feature_processor")
 
 
@@ -53,13 +57,17 @@ def require_1_5(what: str, remedy: str) -> None:
 
 
 def hosts_per_pod() -> int | None:
-    """What torchrec's own default topology takes from the environment, since 1.6."""
+    """The pod size that torchrec's default topology reads from the environment, since 1.6."""
     read = getattr(comm, "get_topology_domain_multiple", None)
     return read() if read else None
 
 
 def _fbgemm_version() -> tuple[int, int]:
-    """A nightly or source build is dated by its torch, and counts as the release before."""
+    """FBGEMM's major and minor version.
+
+    That of a nightly or source build is inferred from torch's. With a prerelease of torch, it
+    counts as the release before.
+    """
     if (version := _numbers(fbgemm_gpu)) is not None:
         return version
     major, minor = _numbers(torch) or (2, 0)

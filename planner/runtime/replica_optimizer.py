@@ -27,7 +27,7 @@ class Gradient(NamedTuple):
     """One table's FP32 gradient, with all else that its update depends on."""
 
     values: torch.Tensor
-    # Those of the table's parameter group.
+    # The settings of the table's parameter group, such as `lr` and `eps`.
     settings: Mapping[str, Any]
     # A column with 1 for each row that was looked up and 0 for the others, if the rule needs it.
     used: torch.Tensor | None
@@ -38,7 +38,7 @@ class Gradient(NamedTuple):
 
 
 def group_settings(params: FusedParams) -> dict[str, Any]:
-    """The parameter group of a table that has these arguments for FBGEMM."""
+    """Convert a table's FBGEMM arguments to the settings of a torch parameter group."""
     settings = {name: params.get(name, default) for name, default in _DEFAULTS.items()}
     return {**settings, "lr": params.get("learning_rate", _DEFAULT_LEARNING_RATE)}
 
@@ -119,7 +119,8 @@ def _apply(gradient: Gradient, state: dict[str, torch.Tensor], weight: torch.Ten
 def _rounded_stochastically(exact: torch.Tensor, shift: int) -> torch.Tensor:
     """Round each value to one of its two FP16 neighbours, so that it is right on average.
 
-    The noise is computed from `shift`, because unlike GPUs draw unlike numbers from one seed.
+    The noise is computed from `shift`, because different GPU models draw different numbers from one
+    seed.
     """
     spacing = torch.frexp(exact).exponent.sub_(_FP16_BITS).clamp_(min=_LEAST_FP16_EXPONENT).exp2()
     row_levels, column_levels = (

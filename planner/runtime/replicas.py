@@ -40,7 +40,10 @@ def check_replicas(result: Result, group: Any, device: torch.device) -> None:
 
 
 def check_node_groups(result: Result) -> None:
-    """torchrec forms them once in a process, and drops the row shards that lie beyond them."""
+    """Raise if the process groups that torchrec holds within and across hosts are not the plan's.
+
+    torchrec forms them once in a process, and drops the row shards that lie beyond them.
+    """
     if comm._INTRA_PG_2D is None or not host_wide_tables(result):
         return
     cluster, rank = result.problem.cluster, dist.get_rank()
@@ -58,13 +61,16 @@ def check_node_groups(result: Result) -> None:
 
 
 def replicated(model: nn.Module, cluster: Cluster, group: Any, **arguments: Any) -> Any:
-    """It rewrites the ranks of its `plan` in place, so that serves only once."""
+    """Shard the model with DMPCollection, which rewrites its `plan` in place: use a plan once."""
     return COLLECTION.get()(model, global_pg=group, **collection_arguments(cluster), **arguments)
 
 
 @torch.no_grad()
 def equalise(sharded: Any, collections: Sequence[Found]) -> None:
-    """Give all groups the first one's meta tables. Unlike GPUs draw unlike numbers from a seed."""
+    """Copy the first replica's weights to the others, for tables built on the meta device.
+
+    Different GPU models draw different numbers from one seed.
+    """
     replicas = sharded.device_mesh.get_group("replicate")
     for found in collections:
         state = sharded_collection(found, sharded.module).state_dict()

@@ -40,11 +40,11 @@ def reserved_cluster(
     sharders: Sequence[Any],
     constraints: Mapping[str, Any] | None,
 ) -> tuple[Cluster, Reserve]:
-    """The cluster with its reserve, and that reserve as one that suits other clusters too."""
+    """Return the cluster with memory reserved, and a `Reserve` that suits other clusters too."""
     left = _left_by(reservation, topology, problem, module, sharders, constraints)
     cluster = read_topology(topology, left)
     share = getattr(reservation, "_percentage", None)
-    # torchrec keeps nothing on the hosts of accelerators, where the ranks' processes live.
+    # torchrec reserves no host memory for accelerators, though the ranks' processes need some.
     host_share = RESERVED_SHARE if share is None else min(share, RESERVED_SHARE)
     held = (
         for_each(one.reserved_host_memory, cluster.hosts)
@@ -65,7 +65,10 @@ def _left_by(
     sharders: Sequence[Any],
     constraints: Mapping[str, Any] | None,
 ) -> Any:
-    """A topology whose memory is below zero where the reserve alone overflows it."""
+    """Return the topology with the memory that the reservation leaves.
+
+    A device's memory is negative where the reserve alone overflows it.
+    """
     # A reservation may change what it is given, and the stock ones know no npu.
     asked = copy.deepcopy(topology)
     if topology.compute_device == "npu":
@@ -90,7 +93,7 @@ def _left_by(
         and not reservation._dense_tensor_estimate
         and problem.mode == "training"
     ):
-        # It counts nothing inside a sharded module, where processors and interactions lie.
+        # This reservation misses feature processors and interactions inside sharded modules.
         collections = find_collections(module, sharders)
         inside = nn.ModuleList([found.module for found in collections])
         missed = dense_bytes(inside, collections, reservation._parameter_multiplier)
@@ -101,7 +104,7 @@ def _left_by(
 
 
 def _by_name(problem: Problem, constraints: Mapping[str, Any] | None) -> dict[str, Any]:
-    """A reservation reads only ParameterConstraints under bare names."""
+    """Each table's `ParameterConstraints` by bare name, the only form that a reservation reads."""
     by_name = {}
     for entry in problem.entries:
         name, rule = entry.table.name, entry.rule

@@ -31,7 +31,10 @@ def shard_quantised(
     *,
     verify: bool = True,
 ) -> nn.Module:
-    """Changes the model in place. Without `verify`, it shards the placements as they stand."""
+    """Shard a quantised model in place, and return it (or the sharded form of a bare collection).
+
+    With `verify=False`, the plan is not checked for faults or against the free memory.
+    """
     require_1_5("Sharding", "give Plan.to_torchrec(model) to shard_quant_model")
     cluster = result.problem.cluster
     kind = _device_kind(cluster.device, cluster.world_size, device)
@@ -76,7 +79,11 @@ def _device_kind(planned: Device, world_size: int, given: Any) -> Device:
 
 
 def _sharder(collection: Any, given: Sequence[Any] | None) -> Any:
-    """Split tables need their scales and biases listed apart, and float tables crash on that."""
+    """Return a copy of the collection's given sharder, or a stock one, set up for the plan.
+
+    Split tables need their scales and biases listed apart in the state dict. Float tables crash on
+    that, so it is on only if every table has an integer type.
+    """
     stock = (
         QuantEmbeddingCollectionSharder
         if quantised.is_sequence(collection)
@@ -96,7 +103,10 @@ def _sharder(collection: Any, given: Sequence[Any] | None) -> Any:
 
 @torch.no_grad()
 def _copy_weights(collection: Any, sharded: Any) -> None:
-    """torchrec leaves the shards empty. Each column shard gets its rows' scales and biases."""
+    """Copy the unsharded weights into the shards, which torchrec leaves empty.
+
+    Each column shard gets its rows' scales and biases.
+    """
     whole = {
         spec[0]: parts
         for kernel in collection._emb_modules

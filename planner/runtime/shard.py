@@ -44,7 +44,10 @@ def shard_model(
     *,
     verify: bool = True,
 ) -> Any:
-    """Without `verify`, it shards the placements as they stand: a rehearsal runs faulty plans."""
+    """Shard the model by the plan and initialise it. Every rank of the group must call this.
+
+    `verify=False` skips the checks for faults and free memory, since a rehearsal runs faulty plans.
+    """
     require_1_5("Sharding", "give Plan.to_parameter_constraints() to its own planner")
     group = group_or_world(process_group, device)
     rank, hosts = dist.get_rank(group), gathered(group, _host())
@@ -136,7 +139,7 @@ def _check_world(result: Result, group: Any) -> None:
 
 
 def _host() -> str:
-    """Machines can share a name, such as localhost."""
+    """An identifier of this machine: its name and boot id, since machines can share a name."""
     with suppress(OSError):
         return socket.gethostname() + Path("/proc/sys/kernel/random/boot_id").read_text()
     return socket.gethostname()

@@ -46,7 +46,7 @@ def read_sharder(sharder: Any, kind: kinds.Kind, device: Device) -> Sharder:
 
 
 def sharders_for(problem: Problem, given: Sequence[Any] | None) -> list[Any]:
-    """The given sharders, or else the planned ones. The planned optimizer is their default."""
+    """The given sharders, or else the planned ones, with the planned optimizer as their default."""
     sharders = list(given) if given is not None else []
     found = kinds.by_kind(given if given is not None else [])
     for kind, entries in _entries_by_kind(problem).items():

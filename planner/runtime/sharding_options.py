@@ -15,7 +15,7 @@ from planner.runtime.sharding_plan import kernel_settings
 
 
 def sharding_options(result: Result, usage: Usage, model: nn.Module) -> list[Any]:
-    """One for each table, with shardplan's estimates of each shard's time and memory."""
+    """A `ShardingOption` for each table, with our estimates of each shard's time and memory."""
     problem, options = result.problem, []
     edges = np.searchsorted(usage.tables, np.arange(len(problem.entries) + 1)).tolist()
     for index, (entry, placement) in enumerate(

@@ -56,7 +56,10 @@ def export(result: Result, model: nn.Module | None, sharders: Any, device: Any) 
 
 
 def build(result: Result, device: Device, group: Any = None, given: Any = None) -> Any:
-    """For the user's own DistributedModelParallel, on `group`. It runs no collective."""
+    """Build a `ShardingPlan` for the user's own DistributedModelParallel on `group`.
+
+    It runs no collective.
+    """
     cluster = result.problem.cluster
     pairs = zip(result.problem.entries, result.placements, strict=True)
     if exposed := [e.label for e, p in pairs if e.frozen and p.sharding_type == "data_parallel"]:
@@ -79,7 +82,7 @@ def build(result: Result, device: Device, group: Any = None, given: Any = None) 
 
 
 def build_on(result: Result, places: Sequence[str]) -> Any:
-    """`places` has each rank's placement, such as `rank:9/cuda:1`."""
+    """Build the `ShardingPlan`, given each rank's device in `places`, such as `rank:9/cuda:1`."""
     problem = result.problem
     modules: dict[str, Any] = {}
     for entry, table, placement in zip(
@@ -99,7 +102,7 @@ def build_on(result: Result, places: Sequence[str]) -> Any:
 
 
 class _RecordedStats(torchrec_types.CacheStatistics):
-    """The user's statistics at the planned load factor, which is all that a plan keeps."""
+    """The user's cache statistics at the planned load factor, which is all that a plan keeps."""
 
     def __init__(self, stats: CacheStats) -> None:
         self._stats = stats
@@ -131,7 +134,10 @@ def _spec(placement: Placement, table: Traits, cluster: Cluster, places: Sequenc
 
 
 def _load_factor(table: Traits, placement: Placement) -> float | None:
-    """Always stated for a cached table, which would otherwise take on its neighbours' factor."""
+    """A cached table's load factor, or None for any other table.
+
+    It is always stated, or the table would take on the factor of its neighbours.
+    """
     cached = KERNEL[placement.compute_kernel].cached
     return (placement.load_factor or table.load_factor) if cached else None
 

@@ -1,4 +1,4 @@
-"""Gives a problem to torchrec's own planner, as far as that can be told it."""
+"""Runs torchrec's own planner on a problem, and notes what that planner cannot be told."""
 
 import inspect
 import logging
@@ -37,11 +37,11 @@ PIPELINE_TYPES: dict[Pipeline, Any] = {
 
 
 class Attempt(NamedTuple):
-    # A `ShardingPlan`, or else what the planner raised.
+    # `plan` is a `ShardingPlan`, or None if the planner raised the error in `failure`.
     plan: Any
     failure: str | None
     seconds: float
-    # What it could not be told.
+    # What torchrec's planner could not be told, and whether it ran out of time.
     notes: list[str]
 
 
@@ -79,7 +79,10 @@ def attempt_of(
 
 
 def _enumerator(problem: Problem, topology: Any, constraints: dict[str, Any]) -> Any:
-    """Only its storage estimator can be told the pipeline. It counts "base" as it counts none."""
+    """An enumerator whose storage estimator knows the pipeline, or None for the default one.
+
+    Only that estimator can be told the pipeline, and it counts "base" the same as no pipeline.
+    """
     pipeline = traits_of(problem)[0].pipeline
     if pipeline == "base":
         return None
@@ -119,7 +122,10 @@ def _constraints(problem: Problem, keys: Sequence[Key]) -> tuple[dict[str, Any],
 
 
 def _choices(entry: Entry, pairs: set[Pair], named_by_use: bool) -> dict[str, Any]:
-    """What nobody narrowed stays open, since naming every type would ask for grid_shard."""
+    """The `sharding_types` and `compute_kernels` constraints that allow these pairs.
+
+    Each is None unless something narrowed it, since naming every type would ask for grid_shard.
+    """
     types = [kind for kind in SHARDING_TYPES if any(kind == pair[0] for pair in pairs)]
     kernels = [kernel for kernel in KERNELS if any(kernel == pair[1] for pair in pairs)]
     implied = {kind for kind, _ in pairs_among(None, kernels)}
@@ -146,7 +152,10 @@ def _untold(problem: Problem) -> Iterator[str]:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Its planner logs a table hundreds of columns wide, and warns of every `Topology`."""
+    """Silence logging up to warnings.
+
+    torchrec's planner logs a table hundreds of columns wide, and warns of every `Topology`.
+    """
     level = logging.root.manager.disable
     logging.disable(max(level, logging.WARNING))
     try:

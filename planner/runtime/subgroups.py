@@ -1,4 +1,4 @@
-"""Sharding over some of a job's ranks, where torchrec takes a group's ranks for the job's."""
+"""Sharding over a subset of a job's ranks, where torchrec mistakes group ranks for global ones."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -14,7 +14,7 @@ from planner.runtime.pods import agree_on_hosts, host_wide_tables
 
 
 def check_group(result: Result, group: Any) -> None:
-    """Refuses the tables for which torchrec forms groups, or names ranks, by itself."""
+    """Raise for tables that cannot run on this group, as torchrec picks their ranks itself."""
     members = dist.get_process_group_ranks(group)
     pairs = list(zip(result.problem.entries, result.placements, strict=True))
     by_host = host_wide_tables(result)
@@ -36,15 +36,18 @@ def check_group(result: Result, group: Any) -> None:
 def sharding_env(group: Any) -> Any:
     if _is_whole_job(group):
         return ShardingEnv.from_process_group(group)
-    # Given the group, it would build a device mesh of the job's first ranks, and wait for them.
-    # Only DTensor state dicts use that mesh.
+    # Given the group, ShardingEnv would build a device mesh of the job's first ranks, and wait for
+    # them. Only DTensor state dicts use that mesh.
     env = ShardingEnv(dist.get_world_size(group), dist.get_rank(group))
     env.process_group = group
     return env
 
 
 def broadcasts_from_first_member(group: Any) -> AbstractContextManager[None]:
-    """torchrec sends a new replica from the job's rank 0, which need not be in the group."""
+    """Temporarily make the group's broadcasts from rank 0 come from its first member.
+
+    torchrec sends a new data-parallel table from the job's rank 0, which need not be in the group.
+    """
     members = dist.get_process_group_ranks(group)
 
     def around(broadcast: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Starts each sharded table as the unsharded one would start, whatever the plan and the seeds.
+"""Initialises each sharded table as the unsharded one would be, whatever the plan and the seeds.
 
 torchrec calls `init_fn` on each rank's shards, under that rank's own generator. The function then
 sees the wrong shape, and ranks with one seed draw the same numbers for different parts of a table.
@@ -29,26 +29,26 @@ _COPIES = 2
 class ShardedTable(NamedTuple):
     label: str
     config: Any
-    # The unsharded one, which may be on the meta device.
+    # The unsharded weight, which may be on the meta device.
     weight: torch.Tensor
-    # Those on this rank.
+    # The shards on this rank.
     shards: list[LocalShard]
     replicated: bool
 
 
 class _Offer(NamedTuple):
-    """What one rank can give to a table's start."""
+    """What one rank has that can help to initialise a table."""
 
     has_weights: bool
     has_whole_shard: bool
-    # For the whole table, in its host's memory.
+    # Whether its host's memory has room for the whole table.
     has_room: bool
     # Only the first rank traces the init_fn.
     fills: list[Fill] | None
 
 
 def start_tables(tables: Sequence[ShardedTable], group: Any, device: torch.device) -> None:
-    """Fill every shard. It takes one number from torch's generator. Call it on every rank."""
+    """Initialise every shard, drawing one number from torch's generator. Call it on every rank."""
     rank, own_seed = dist.get_rank(group), int(torch.randint(2**62, (), device="cpu"))
     room = min((size for size in host_bytes() if size is not None), default=None)
     with init_shards.kept_generators(device):
@@ -66,7 +66,7 @@ def start_tables(tables: Sequence[ShardedTable], group: Any, device: torch.devic
                 _send(whole, table, dist.get_global_rank(group, sender), group, device)
                 del whole
             elif table.replicated:
-                # Unlike GPUs draw unlike numbers from one seed.
+                # Different GPU models draw different numbers from one seed.
                 dist.broadcast(table.shards[0][0], src=dist.get_global_rank(group, 0), group=group)
     if by_shards := [
         table.label
@@ -131,7 +131,10 @@ def _whole(table: ShardedTable, seed: int, device: torch.device) -> torch.Tensor
 def _send(
     whole: torch.Tensor | None, table: ShardedTable, sender: int, group: Any, device: torch.device
 ) -> None:
-    """Only the sender, which is a rank of the whole job, has `whole`."""
+    """Broadcast a table in blocks of rows, from which each rank fills its shards.
+
+    `sender` is a global rank, and only that rank has `whole`.
+    """
     rows, columns = table.weight.shape
     step = max(1, _BLOCK_ELEMENTS // columns)
     for start in range(0, rows, step):

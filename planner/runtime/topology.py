@@ -1,4 +1,4 @@
-"""Between a cluster and a torchrec `Topology`."""
+"""Converts between a cluster and a torchrec `Topology`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +21,7 @@ _MS_PER_SECOND = 1000
 
 
 def read_topology(topology: Any, reserved: Any = None) -> Cluster:
-    """`reserved` is the topology that a `StorageReservation` made of it."""
+    """Convert a `Topology` to a cluster. `reserved` is what a `StorageReservation` left of it."""
     if not isinstance(topology, Topology):
         raise InputError(f"topology must be a torchrec Topology, not a {type(topology).__name__}.")
     if topology.compute_device not in (*STOCK_DEVICES, "npu"):
@@ -58,7 +58,7 @@ def read_topology(topology: Any, reserved: Any = None) -> Cluster:
 
 
 def _pod_size(topology: Topology, local: int) -> int:
-    """Pods came with torchrec 1.6. A job may take part of one."""
+    """How many hosts of one pod the job uses, which may be only some. 1 before torchrec 1.6."""
     ranks = min(getattr(topology, "intra_group_size", local), topology.world_size)
     if ranks > local and topology.world_size % ranks:
         raise InputError(
@@ -69,7 +69,10 @@ def _pod_size(topology: Topology, local: int) -> int:
 
 
 def _link_speeds(topology: Topology, local: int) -> dict[str, float]:
-    """Generalized bandwidths, which came with 1.3, are asked for an all-to-all of each reach."""
+    """The topology's bandwidths within a host and between hosts.
+
+    Generalized bandwidths, which came with torchrec 1.3, are asked for those of an all-to-all.
+    """
     bandwidths = getattr(topology, "comms_bandwidths", None)
     if bandwidths is None or type(bandwidths) is types.BasicCommsBandwidths:
         return {"intra_host": topology.intra_host_bw, "inter_host": topology.inter_host_bw}
@@ -92,7 +95,7 @@ def _link_speeds(topology: Topology, local: int) -> dict[str, float]:
 
 
 def usable_topology(cluster: Cluster) -> Topology:
-    """With the reserve taken off, and with the slowest host's speeds."""
+    """Convert a cluster to a `Topology`, less its reserve and with its slowest host's speeds."""
     has_pods = (
         cluster.pod_size > 1 and not cluster.replication and hasattr(Topology, "intra_group_size")
     )
@@ -127,7 +130,7 @@ def usable_topology(cluster: Cluster) -> Topology:
 
 
 def default_topology() -> Topology:
-    """The one that `EmbeddingShardingPlanner` assumes."""
+    """The `Topology` that `EmbeddingShardingPlanner` assumes when it is given none."""
     if not dist.is_initialized():
         raise InputError("Pass a topology, or initialise the process group first.")
     pods = hosts_per_pod()
@@ -140,9 +143,10 @@ def default_topology() -> Topology:
 
 
 def _ascend_limits() -> Supported:
-    """Only Ascend's torchrec takes the name npu.
+    """What an npu `Topology` supports: Ascend's limits, as only its torchrec takes that name.
 
-    The topology says how many devices there are, and pooling factors never reach the runtime.
+    The limits on size are lifted, since the topology says how many devices there are. Pooling
+    factors are allowed, since they never reach the runtime.
     """
     stated = load_profile("ascend-910b").supported
     open_size = {name: getattr(Limits(), name) for name in ("hosts", "world_size")}

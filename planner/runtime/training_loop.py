@@ -1,4 +1,4 @@
-"""Warns of what a training loop does to gradients, which cannot reach tables.
+"""Warns if a training loop scales, accumulates or clips gradients, which cannot reach tables.
 
 Tables step in the backward pass, so they never see what happens between that and `step()`.
 """
@@ -89,7 +89,7 @@ class LoopWatcher:
 
 
 def _called_by_scaler() -> bool:
-    """Looks up the stack, since other optimizers may wrap this one."""
+    """Whether an enabled GradScaler is on the call stack, perhaps behind wrapping optimizers."""
     frame: FrameType | None = sys._getframe()
     while frame:
         if frame.f_globals.get("__name__") == torch.amp.GradScaler.__module__:

@@ -25,14 +25,17 @@ _State = dict[str, torch.Tensor]
 
 
 class Unwrapped(DataParallelWrapper):
-    """For dense layers that are all frozen, which DistributedDataParallel refuses."""
+    """Skips DistributedDataParallel, which refuses a model whose dense layers are all frozen."""
 
     def wrap(self, dmp: Any, env: Any, device: torch.device) -> None:
         dmp.module.to(device)
 
 
 class Weights:
-    """Made before sharding changes the model. Every rank must call each method."""
+    """Carries a model's weights through sharding, or initialises those on the meta device.
+
+    Create it before sharding changes the model. Every rank must call each method.
+    """
 
     def __init__(
         self, model: nn.Module, collections: Sequence[Found], group: Any, device: torch.device
@@ -48,7 +51,10 @@ class Weights:
         return bool(trains) and not any(trains)
 
     def before_sharding(self) -> None:
-        """Initialise the dense layers that torchrec would, after it has drawn for the shards."""
+        """Initialise and save feature processors, and initialise and share tower interactions.
+
+        torchrec would initialise these dense layers only after it has drawn for the shards.
+        """
         for found in self._collections:
             if found.tower:
                 # It will exist on one host alone.
@@ -67,7 +73,10 @@ class Weights:
         start_tables(tables, self._group, self._device)
 
     def share_untrained(self) -> None:
-        """Dense state that torchrec's DistributedDataParallel may leave as each rank made it."""
+        """Broadcast the first rank's frozen dense parameters and persistent buffers.
+
+        torchrec's DistributedDataParallel may leave them as each rank made them.
+        """
         self._share(
             {
                 f"{path}.{name}": tensor
@@ -86,7 +95,10 @@ class Weights:
 
     @torch.no_grad()
     def _share(self, state: Mapping[str, Any]) -> None:
-        """A tensor whose form differs between ranks is plainly meant to."""
+        """Overwrite each tensor with the first rank's.
+
+        One whose shape or dtype differs between ranks is taken to differ on purpose, and is left.
+        """
         forms = {
             name: (tuple(tensor.shape), tensor.dtype)
             for name, tensor in state.items()
@@ -104,7 +116,7 @@ class Weights:
 
 
 def sharded_collection(found: Found, model: nn.Module) -> Any:
-    """What it has become in the sharded model. None on the hosts that do not hold its tower."""
+    """The collection's sharded form in `model`, or None on hosts that do not hold its tower."""
     module: Any = model.get_submodule(found.path)
     if found.kind is kinds.TOWERS:
         return dict(module.embeddings).get(str(found.tower_index))
@@ -130,7 +142,7 @@ def _tables(found: Found, model: nn.Module) -> Iterable[ShardedTable]:
 
 
 def _sharded_parts(found: Found) -> Iterable[nn.Module]:
-    """Feature processors stay dense layers."""
+    """The modules that sharding replaces. Feature processors stay dense layers."""
     return list((found.collection if found.kind is kinds.PROCESSED else found.module).modules())
 
 
@@ -139,7 +151,7 @@ def _held(state: _State) -> _State:
 
 
 def local_shards(weight: Any) -> list[LocalShard]:
-    """This rank's, each with its first row and column."""
+    """This rank's shards of a state dict's weight, each with its first row and column."""
     if weight is None:
         return []
     if hasattr(weight, "to_local"):

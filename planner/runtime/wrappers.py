@@ -22,7 +22,7 @@ _NO_TOWER_SHARDER = "or leave the tower's sharder out of sharders."
 
 
 def wrappers_of(found: Found, everything: Sequence[Found], model: nn.Module) -> dict[str, Wrapper]:
-    """By table name. Empty for a bare collection."""
+    """What wraps each table of the collection, by table name. Empty for a bare collection."""
     if found.kind in kinds.MANAGED_KINDS:
         _check_managed(found)
         return {name: _managed(found, name) for name in found.tables}
@@ -82,7 +82,10 @@ def _processed(found: Found, everything: Sequence[Found]) -> Wrapper:
 
 
 def _survives_rows(processor: nn.Module) -> bool:
-    """An inherited `pre_process_input` says nothing of a `forward` that was written later."""
+    """Whether a feature processor works on tables split by rows, through `pre_process_input`.
+
+    An inherited `pre_process_input` does not count if a subclass has overridden `forward`.
+    """
     methods = (vars(kind).keys() for kind in type(processor).__mro__)
     return "pre_process_input" in next(m for m in methods if m & {"forward", "pre_process_input"})
 
@@ -128,7 +131,7 @@ def _managed(found: Found, name: str) -> Wrapper:
 
 
 def _is_hashed(module: nn.Module) -> bool:
-    """Imports nothing, since torchrec before 1.3 lacks the class."""
+    """Whether it is a HashZchManagedCollisionModule. Not imported: torchrec before 1.3 lacks it."""
     home = sys.modules.get("torchrec.modules.hash_mc_modules")
     return isinstance(module, getattr(home, "HashZchManagedCollisionModule", ()))
 

@@ -19,7 +19,7 @@ class _OnCpu(DistributedModelParallel):
 
 
 class _CpuCollection(DMPCollection, _OnCpu):
-    """Only the constructor's assertion sees a GPU."""
+    """A DMPCollection that runs on CPUs. It claims a GPU only for the constructor's assertion."""
 
     def __init__(self, module: Any, **arguments: Any) -> None:
         super().__init__(module, **{**arguments, "device": torch.device("cuda")})

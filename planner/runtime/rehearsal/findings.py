@@ -43,7 +43,7 @@ from planner.runtime.shard import shard_model
 from planner.runtime.sharders import read_sharder, sharders_for
 from planner.runtime.timing.group import TimedGroup
 
-# By the narrowest format that a table's numbers pass through.
+# The relative difference allowed, by the narrowest format that a table's numbers pass through.
 _TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 5e-2, "one byte": 0.4}
 # A sharder's record does not tell the two 16-bit formats apart.
 _WIRE_FORMATS = {1: "one byte", 2: "bf16"}
@@ -51,16 +51,17 @@ _DENSE_LEARNING_RATE = 0.25
 
 
 class Finding(NamedTuple):
-    """`cause` is why the plan is known to train the table otherwise than the unsharded one.
+    """How one sharded table differed from the unsharded one.
 
-    `beyond_cause` is what differs from an unsharded table that is changed in the same way.
+    `cause` is why the plan is known to train the table differently, if it is. `beyond_cause` is
+    what still differs from an unsharded table that is changed in the same way.
     """
 
     differences: Differences
     tolerance: float
     cause: str
     beyond_cause: Differences
-    # How the table did not start as the unsharded one, if it did not.
+    # What was wrong with the table's initial weights, or "" if nothing was.
     start_fault: str
 
 
@@ -103,7 +104,10 @@ def findings_of(
     steps: int,
     say: Callable[[str], None],
 ) -> list[Finding]:
-    """One for each entry, the same on every rank."""
+    """Train the plan's tables for `steps` steps, and compare each with an unsharded one.
+
+    Returns a finding for each table, the same on every rank.
+    """
     fingerprint, device = fingerprint_of(result), ranks.device
     gpus = [device] if device.type == "cuda" else []
     # Building tables draws random numbers, and the caller's own job must not notice.
@@ -135,7 +139,7 @@ def findings_of(
             say(f"taking step {step + 1} of {steps}")
             recorder.step()
         say("comparing with the unsharded tables")
-        traces = _dealt(ranks, recorder.traces())
+        traces = _traces_to_compare(ranks, recorder.traces())
 
         def compare() -> dict[int, Finding]:
             judge = _Judge(result, used, device)
@@ -148,7 +152,11 @@ def findings_of(
 
 
 def _sharders(problem: Problem, given: Sequence[Any] | None) -> dict[kinds.Kind, Any]:
-    """The tables carry the settings, so a stock sharder only has to quantise like the planned."""
+    """A sharder for each kind of module: the given one, or else a stock one.
+
+    The tables carry their own settings, so a stock sharder only has to quantise communication if
+    the planned one does.
+    """
     found = kinds.by_kind(given or [])
     used = {}
     for entry in problem.entries:
@@ -165,8 +173,8 @@ def _stock(kind: kinds.Kind, planned: Sharder) -> Any:
     return kind.sharder(qcomm_codecs_registry=codecs.get_qcomm_codecs_registry(config))
 
 
-def _dealt(ranks: TimedGroup, traces: list[Trace]) -> dict[int, Sequence[Trace]]:
-    """Each rank judges a share of the tables, and gets every rank's traces of those."""
+def _traces_to_compare(ranks: TimedGroup, traces: list[Trace]) -> dict[int, Sequence[Trace]]:
+    """Share the tables out among the ranks. Returns every rank's traces of this rank's share."""
     world, by_rank = ranks.world_size, list[Any]([None] * ranks.world_size)
     for judge in range(min(world, len(traces))):
         dist.gather_object(
@@ -191,7 +199,7 @@ class _Judge:
         shared = self._sharders[kinds.kind_of(entry)].fused_params or {}
         params = {**shared, **usable_params(entry.backward_params)}
 
-        # A data_parallel table is one over all groups.
+        # A data_parallel table is synchronised over all replica groups, so they count as one.
         groups = [[traces[rank] for rank in group] for group in groups_of(cluster)]
         groups = [list(traces)] if kind == "data_parallel" else groups
 
@@ -239,7 +247,7 @@ class _Judge:
         return Finding(differences, tolerance, cause, beyond, fault)
 
     def _strips(self, dim: int) -> list[int]:
-        """The whole width, unless no CUDA kernel takes it."""
+        """The column widths of the unsharded table: all of `dim`, split if too wide for CUDA."""
         widest = self._problem.cluster.widest_fused_shard
         widest = min(widest, self._problem.release.widest_pooled_shard or widest)
         if self._device.type == "cpu":

@@ -17,7 +17,10 @@ from planner.runtime.weights import local_shards
 
 
 class Recorder:
-    """`problem` names the tables as the model does. Every rank must call each method."""
+    """Takes training steps on a sharded model, and records each table's lookups and shards.
+
+    `problem` must name the tables as the model does. Every rank must call each method.
+    """
 
     def __init__(
         self, problem: Problem, sharded: Any, optimizer: Any, rank: int, device: torch.device
@@ -34,7 +37,7 @@ class Recorder:
         self._first_shards = self._copied_shards()
 
     def load(self, weights: Sequence[torch.Tensor]) -> None:
-        """From one whole table for each entry."""
+        """Overwrite this rank's shards from `weights`, which has each table whole."""
         with torch.no_grad():
             for whole, shards in zip(weights, self._shards(), strict=True):
                 for top, left, held in shards:
@@ -79,7 +82,7 @@ class Recorder:
         return [[(top, left, _array(held)) for top, left, held in own] for own in self._shards()]
 
     def _shards(self) -> list[list[tuple[int, int, torch.Tensor]]]:
-        """This rank's, for each entry, as a checkpoint gets them. That also flushes the caches."""
+        """This rank's shards of each table, from `state_dict()`, which also flushes the caches."""
         state = self._sharded.state_dict()
         if self._device.type == "cuda":
             # The host reads UVM weights directly, and would not wait for the GPU.
@@ -92,7 +95,7 @@ class Recorder:
         return found
 
     def _bags(self, path: str) -> dict[str, Bags]:
-        """Of all lengths from none to twice the pooling factor."""
+        """Draw a collection's bags by feature, with lengths from 0 to twice the pooling factor."""
         random, samples = self._random, self._problem.batch_size
         weighted, found = self._collections[path][0].table.is_weighted, {}
         for name, (rows, factor) in self._features[path].items():
@@ -123,7 +126,11 @@ class Recorder:
         ).to(self._device)
 
     def _gradient(self, entry: Entry, output: torch.Tensor) -> torch.Tensor:
-        """Of such a size that a row's, summed over its ids and averaged over ranks, is near 1."""
+        """Draw a random gradient for an output.
+
+        It is scaled so that a row's gradient, summed over its ids and averaged over ranks, is near
+        1.
+        """
         table, world = entry.table, self._problem.cluster.world_size
         factors = list(pooling_factors(entry).values())
         uses = world * self._problem.batch_size * sum(factors) / table.num_embeddings

@@ -21,7 +21,7 @@ _MOST_IDS = 8
 
 
 def output_differences(result: Result, device: str, batches: int) -> list[float]:
-    """For each entry the largest, as a share of its largest output."""
+    """Each table's largest difference from the unsharded output, as a share of its largest."""
     with torch.random.fork_rng([]), torch.no_grad(), ExitStack() as stack:
         stack.callback(set_propogate_device, get_propogate_device())
         torch.default_generator.manual_seed(0)
@@ -44,9 +44,10 @@ def output_differences(result: Result, device: str, batches: int) -> list[float]
 
 
 def _quantised(collection: Any) -> list[Any]:
-    """With random weights: the whole collection, and then each of its tables alone.
+    """Quantise random weights. Returns the whole collection, then one for each table alone.
 
-    Unsharded, sequence tables of two types overwrite each other's output for a shared feature.
+    Tables are compared alone because, unsharded, sequence tables of two data types overwrite each
+    other's output for a shared feature.
     """
     collection.to_empty(device=_CPU)
     for weight in collection.parameters():

@@ -1,4 +1,4 @@
-"""Gives a rehearsal's tables an `init_fn` that shows any mistake in how their shards start."""
+"""Gives a rehearsal's tables an `init_fn` that shows any mistake in initialising their shards."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -18,13 +18,16 @@ _TELLING_COLUMNS = 4
 
 
 def set_init_fns(configs: Sequence[Any], firsts: Sequence[torch.Tensor]) -> None:
-    """`shard()` has one way for an `init_fn` that draws and another for one that copies."""
+    """Give alternate tables an `init_fn` that draws weights, and one that copies `firsts`.
+
+    `shard()` handles the two kinds differently, so both are tried.
+    """
     for index, (config, first) in enumerate(zip(configs, firsts, strict=True)):
         config.init_fn = partial(_copy, first) if _copies(index) else _draw
 
 
 def start_fault(index: int, first: torch.Tensor, shards: Sequence[Shard]) -> str:
-    """How all ranks' shards of a table did not start as the whole would. Empty if they did."""
+    """Say what is wrong with the initial weights of a table's shards, or return "" if nothing."""
     by_place: dict[tuple[int, int], Floats] = {}
     for top, left, held in shards:
         if held.size and not np.array_equal(by_place.setdefault((top, left), held), held):

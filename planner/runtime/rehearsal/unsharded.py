@@ -49,29 +49,33 @@ class Trace(NamedTuple):
 
     # For each step, a lookup for each feature.
     steps: list[list[Lookup]]
-    # As `shard()` left them, and after the last step.
+    # This rank's shards as `shard()` left them, and after the last step.
     first_shards: list[Shard]
     shards: list[Shard]
 
 
 class Differences(NamedTuple):
-    """The largest, as a share of the largest output, and of the largest change of a weight."""
+    """The largest differences between a sharded table and the unsharded one.
+
+    They are shares of the largest output, and of the largest change of a weight.
+    """
 
     outputs: float
     weights: float
 
 
 def first_weights(table: Table, seed: int) -> torch.Tensor:
-    """FP16 holds them exactly."""
+    """Random initial weights from -1 to 1, which FP16 holds exactly."""
     shape = (table.num_embeddings, table.embedding_dim)
     whole = np.random.default_rng(seed).integers(-1024, 1025, shape, dtype=np.int16)
     return torch.from_numpy(whole) / 1024
 
 
 class UnshardedTable:
-    """The optimizer takes each strip of `widths` columns for a row. No `params` freezes it.
+    """The reference that a sharded table is compared with. It is frozen if `params` is None.
 
-    With `clips_last`, a mean's gradient is clipped after its division, as row shards do it.
+    The optimizer treats each strip of `widths` columns as a row of its own. With `clips_last`, a
+    mean's gradient is clipped after its division, as row shards do it.
     """
 
     def __init__(
@@ -93,7 +97,7 @@ class UnshardedTable:
         self._kernel = params and self._built(params, [*widths[:-1], widths[-1] + self._padding])
 
     def step(self, traces: Sequence[Trace], step: int, group_size: int) -> float:
-        """Takes a step that the ranks took, and gives the outputs' difference.
+        """Replay a step that the ranks took, and return the outputs' relative difference.
 
         The gradients of several sharding groups are averaged.
         """
@@ -216,7 +220,10 @@ def fused_kernel(
 def differences_of(
     copies: Sequence[UnshardedTable], groups: Sequence[Sequence[Trace]], group_size: int
 ) -> Differences:
-    """Each copy trains on the traces of one sharding group. They are averaged after each step."""
+    """Train each copy on one sharding group's traces, and return the largest differences.
+
+    The copies are averaged after each step.
+    """
     pairs, outputs = list(zip(copies, groups, strict=True)), 0.0
     for step in range(len(groups[0][0].steps)):
         outputs = max(outputs, *(copy.step(traces, step, group_size) for copy, traces in pairs))
@@ -230,7 +237,7 @@ def differences_of(
 
 
 def _gap(found: Floats, expected: Floats) -> float:
-    """Infinite for another shape, and for what is not a number."""
+    """The largest absolute difference. Infinite if shapes differ or `found` is not finite."""
     if found.shape != expected.shape or not np.isfinite(found).all():
         return math.inf
     return float(np.abs(found.astype(np.float64) - expected).max(initial=0))

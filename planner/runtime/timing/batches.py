@@ -20,7 +20,7 @@ class _Feature(NamedTuple):
 
 
 def features_of(problem: Problem) -> dict[str, dict[str, _Feature]]:
-    """By module path and name."""
+    """Each feature's number of rows and pooling factor, by module path and feature name."""
     found: dict[str, dict[str, _Feature]] = defaultdict(dict)
     for entry in problem.entries:
         features = found[entry.table.module]
@@ -32,7 +32,7 @@ def features_of(problem: Problem) -> dict[str, dict[str, _Feature]]:
 
 
 def unplanned_features(problem: Problem, batches: Sequence[Any]) -> list[str]:
-    """Those whose pooling factor in the batches is far from the planned one."""
+    """The features whose pooling factor in the batches is far from the planned one."""
     ids, samples = Counter[str](), Counter[str]()
     for batch in batches:
         jagged = getattr(batch, "sparse_features", batch)
@@ -57,7 +57,7 @@ class Feeder:
         self._weighted = {e.table.module for e in problem.entries if e.table.is_weighted}
 
     def generated(self) -> dict[str, Any]:
-        """Fresh each time, since a repeated batch would find its rows in the processor's cache."""
+        """Draw a new random batch. A repeated one would find its rows in the processor's cache."""
         return {path: self._generated(path) for path in self._features}
 
     def taken_from(self, batch: Any) -> dict[str, Any]:
@@ -79,7 +79,7 @@ class Feeder:
         return {path: self._selected(path, ids) for path in self._features}
 
     def _check_ids(self, jagged: Any) -> None:
-        """FBGEMM reads row 0 for an id outside its table, which would flatter the clock."""
+        """Refuse ids outside their table. FBGEMM reads row 0 for those, which looks too fast."""
         for name, ids, *_ in lookups_in(jagged, "A batch"):
             for own in self._features.values():
                 if name in own and len(stray := ids[(ids < 0) | (ids >= own[name].rows)]):

@@ -26,7 +26,7 @@ _Value = TypeVar("_Value")
 
 
 class TimedGroup:
-    """Every rank must call each method, in the same order."""
+    """A process group that times work. Every rank must call each method, in the same order."""
 
     def __init__(self, process_group: Any, device: Device | None) -> None:
         self.group = group_or_world(process_group)
@@ -46,7 +46,7 @@ class TimedGroup:
 
     @property
     def local_world_size(self) -> int:
-        """As torchrec sees it."""
+        """The number of ranks that torchrec takes for one host, or one pod."""
         return min(ranks_per_host(self.world_size), self.world_size)
 
     @property
@@ -74,7 +74,10 @@ class TimedGroup:
         dist.barrier(self.group, device_ids=own)
 
     def laps_ms(self, works: Sequence[Callable[[], Any]]) -> list[float]:
-        """Runs them back to back, as training does. One ends when its last rank is done."""
+        """Run the works back to back, as training does, and return the milliseconds of each.
+
+        Each ends when its last rank is done.
+        """
         self.barrier()
         start, own_ends = time.perf_counter(), [0.0]
         for work in works:
@@ -85,7 +88,7 @@ class TimedGroup:
         return [end - before for before, end in pairwise(ends)]
 
     def collective_ms(self, name: Collective, size: int, repeats: int) -> list[float]:
-        """`size` is the bytes of a rank's whole buffer."""
+        """Time `repeats` runs of a collective, on a whole buffer of `size` bytes on each rank."""
         part = torch.zeros(max(1, size // _FLOAT_BYTES // self.world_size), device=self.device)
         whole, other = part.repeat(self.world_size), part.repeat(self.world_size)
         call = {
@@ -116,7 +119,7 @@ def joined(device: Device, address: str) -> Iterator[TimedGroup]:
     backend = "nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, address, rank=rank, world_size=world_size)
     yield (ranks := TimedGroup(None, device))
-    # Not after a failure, when the others may never arrive.
+    # Not in a `finally`: after a failure, the other ranks may never reach the barrier.
     ranks.barrier()
     # gloo's threads live as long as any sharded model, and can abort an interpreter that exits.
     gc.collect()

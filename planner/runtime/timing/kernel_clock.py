@@ -14,13 +14,13 @@ _KERNELS = (SplitTableBatchedEmbeddingBagsCodegen, DenseTableBatchedEmbeddingBag
 
 
 class KernelClock:
-    """It hooks into a sharded model for good."""
+    """Times a sharded model's FBGEMM kernels, through hooks that are never removed."""
 
     def __init__(self, sharded: nn.Module, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
         # One thread's own time leaves out its waits for a core.
         self._now = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
-        # Starts and ends in turn. Kernels never overlap.
+        # Start and end times, alternating. Kernels never overlap.
         self._marks: list[Any] = []
         lookups = [one for module in sharded.modules() for one in getattr(module, "_lookups", ())]
         for kernel in {m for lookup in lookups for m in _below(lookup) if isinstance(m, _KERNELS)}:
@@ -28,7 +28,10 @@ class KernelClock:
             kernel.register_forward_hook(self._after_forward)
 
     def taken_ms(self) -> float:
-        """Forward and backward, since the last call. The device must have finished."""
+        """The kernels' forward and backward time since the last call.
+
+        The device must have finished its work.
+        """
         marks, self._marks = self._marks, []
         pairs = zip(marks[::2], marks[1::2], strict=True)
         if self._on_gpu:
@@ -54,7 +57,7 @@ class KernelClock:
 
 
 def _below(lookup: nn.Module) -> list[nn.Module]:
-    """torchrec's lookups hide their kernels from `modules()`."""
+    """The lookup and all modules inside it, including the kernels that `modules()` hides."""
     found = [lookup]
     for child in lookup._modules.values():
         found += _below(child) if child is not None else []

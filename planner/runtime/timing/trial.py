@@ -29,9 +29,10 @@ _LARGEST_KEPT_BLOCK = 31 * 2**20
 
 
 class Trial:
-    """With both a model and batches, a step runs the whole model, and else its collections.
+    """Shards a model by a plan, and times its training steps.
 
-    It shards and trains the model that it is given. Every rank must call each method.
+    Given both a model and batches, a step runs the whole model, and otherwise only its collections.
+    The given model is changed in place. Every rank must call each method.
     """
 
     def __init__(
@@ -67,7 +68,7 @@ class Trial:
         self._clock: KernelClock | None = None
 
     def warm_up(self, steps: int) -> None:
-        """Memory is read here, where reading it costs no timed step anything."""
+        """Take untimed steps, and read the memory in use here, where that slows no timed step."""
         for _ in range(steps):
             self._optimizer.zero_grad()
             outputs = self._forward(self._next_batch())
@@ -78,9 +79,9 @@ class Trial:
         self._optimizer.zero_grad()
 
     def step_ms(self, steps: int) -> list[float]:
-        """Their batches are made before the clock starts."""
+        """Take `steps` steps and return the time of each. Making the batches is not timed."""
         works = [partial(self._step, self._next_batch()) for _ in range(steps)]
-        # A full collection takes as long as several steps, and comes whatever the plan.
+        # A full garbage collection takes as long as several steps, and comes whatever the plan.
         collecting = gc.isenabled()
         gc.disable()
         try:
@@ -130,9 +131,10 @@ class Trial:
 
 
 def _settle_allocator() -> None:
-    """glibc keeps freed memory only up to twice the largest block that it has seen freed.
+    """Allocate and free one large block, so that glibc keeps freed buffers from then on.
 
-    A fresh process would fault its buffers in again at every step, and an older one would not.
+    glibc keeps freed memory only up to twice the largest block that it has seen freed. A fresh
+    process would fault its buffers in again at every step, and an older one would not.
     """
     torch.empty(_LARGEST_KEPT_BLOCK, dtype=torch.uint8)
 
@@ -158,7 +160,7 @@ def _moved(batch: Any, device: torch.device) -> Any:
 
 
 def _table_bytes(sharded: Any, optimizer: Any) -> int:
-    """Weights, optimizer state, caches, and the gradients of data-parallel tables."""
+    """This rank's bytes of table weights, optimizer state, caches and data-parallel gradients."""
     tensors: list[Any] = []
     for collection in sharded.module.modules():
         for lookup in getattr(collection, "_lookups", ()):
@@ -175,7 +177,7 @@ def _table_bytes(sharded: Any, optimizer: Any) -> int:
 
 
 def _bytes_in_use(device: torch.device) -> int:
-    """On a CPU, those of the whole process, or 0 where the system does not say."""
+    """The bytes allocated on a GPU. On a CPU, the process's resident bytes, or 0 if unknown."""
     if device.type == "cuda":
         return int(torch.cuda.memory_allocated(device))
     status = Path("/proc/self/status")
