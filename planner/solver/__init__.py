@@ -1,1 +1,1 @@
-"""Chooses one candidate and its ranks for each table. `search.solve` is the way in."""
+"""Chooses one candidate and its ranks for each table. The entry point is `solve.chosen_plan`."""

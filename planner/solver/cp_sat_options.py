@@ -31,6 +31,7 @@ _NOUNS = {bool: "True or False", int: "a whole number", float: "a number", str: 
 
 
 def checked_as_text(given: Mapping[str, bool | int | float | str]) -> str:
+    """Validates the user's CP-SAT parameters, and returns them in protobuf's text format."""
     parameters = sat_parameters_pb2.SatParameters()
     faults = [
         f"SolveOptions.solver[{name!r}]: {objection}"
@@ -75,7 +76,7 @@ def _objection(parameters: Any, name: str, value: bool | int | float | str) -> s
 
 
 def _range_objection(parameters: str) -> str | None:
-    """CP-SAT checks ranges only when it solves, so it is given an empty model."""
+    """CP-SAT's error for these parameters, or None. It checks ranges only when it solves."""
     solver = cp_model.CpSolver()
     solver.parameters.merge_text_format(parameters)
     solver.parameters.num_workers = 1

@@ -36,7 +36,7 @@ class Engine:
         parameters: Parameters,
         deadline: float | None = None,
     ) -> None:
-        """`progress` is called often, with the best cost and the bound so far.
+        """Starts the clock. `progress` is called often, with the best step and the bound.
 
         `deadline` is on the clock of `time.monotonic()`, and defaults to `time_limit` from now.
         """
@@ -52,7 +52,7 @@ class Engine:
         self._progress, self._figures = progress, (math.inf, 0.0)
 
     def for_any_plan(self, work: float) -> "Engine":
-        """A copy that is content with the first plan, and out of time once it has spent `work`."""
+        """A copy that stops at the first plan, and is out of time once it has spent `work`."""
         brief = copy.copy(self)
         brief.options = self.options.model_copy(update={"gap": 1.0})
         brief.work, brief._most_work = 0.0, work
@@ -87,12 +87,12 @@ class Engine:
         )
 
     def set_aside(self, seconds: float) -> None:
-        """For what follows the search: verifying its plan or, if it has none, finding a remedy."""
+        """Ends the search earlier, to leave time for verifying a plan or finding a remedy."""
         least, most = self._seconds * _LEAST_SET_ASIDE, self._seconds * _MOST_SET_ASIDE
         self._deadline -= min(max(seconds, least), most)
 
     def must_hurry(self) -> bool:
-        """Whether only the share of the time is left that the last bounds need."""
+        """Whether the only time left is the share that is kept for the final bounds."""
         left = self._deadline - time.monotonic()
         self.hurried = self.hurried or left < self._seconds * _SHARE_FOR_BOUNDS
         return self.hurried
@@ -138,7 +138,7 @@ class Engine:
 def _solve_interruptibly(
     solver: cp_model.CpSolver, model: cp_model.CpModel, meanwhile: Callable[[], None]
 ) -> cp_model.CpSolverStatus:
-    """Python sees Ctrl-C only on the main thread, and only while that thread runs Python."""
+    """Solves on another thread, since Ctrl-C is seen only while the main one runs Python."""
     statuses: list[cp_model.CpSolverStatus] = []
     finished = threading.Event()
 

@@ -1,4 +1,4 @@
-"""The model with named ranks of a whole job, in nanoseconds: to export, or for CP-SAT alone."""
+"""Builds a job's exact CP-SAT model in nanoseconds, to export or for `search="cp-sat"`."""
 
 import math
 from dataclasses import replace
@@ -62,7 +62,7 @@ def exported_model(result: Result) -> cp_model.CpModel:
 
 
 def solve_alone(variant: Variant, engine: Engine) -> tuple[Solution | None, float]:
-    """`SolveOptions(search="cp-sat")`: the plan, if there is one, and CP-SAT's own bound."""
+    """Solves with CP-SAT alone. Returns the plan (None if infeasible) and CP-SAT's bound."""
     model = _job_model(variant, None, engine.parameters, "search='cp-sat'")
     work = engine.parameters.cp_sat_alone_work * engine.options.effort
     solver, status = engine.run(model.cp, work, relative_gap_limit=engine.options.gap)

@@ -1,4 +1,4 @@
-"""The fastest plan of a problem. The search goes from its plainest candidates to all of them."""
+"""Finds the fastest plan, in stages that go from the plainest candidates to all of them."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -29,7 +29,9 @@ class GaveUpError(Exception):
 
 
 class Fastest(NamedTuple):
-    # The best plan with its margins, and a variant that has its candidates.
+    """The result of `fastest_plan`: the preferred plan, the fastest one, and the bound."""
+
+    # The plan with the least `ms_with_margins`, and a variant that has its candidates.
     best: Solution
     variant: Variant
     # The same for the shortest step, which the margins may have passed over. Policies start here.
@@ -41,7 +43,10 @@ class Fastest(NamedTuple):
 def fastest_plan(
     whole: Variant, engine: Engine, until_proven: bool = True, cutoff_ms: float = math.inf
 ) -> Fastest:
-    """Unless `until_proven`, it soon gives up on a job for which it finds no plan."""
+    """Searches for the fastest plan, or raises `NoPlanError` if there is provably none.
+
+    Unless `until_proven`, it soon raises `GaveUpError` on a job for which it finds no plan.
+    """
     found, bound_ms, conflicts = list[Fastest](), math.inf, {}
     # Where types may not mix, each gets a brief search first, so that a hard one starves no other.
     types = whole.by_type()
@@ -136,7 +141,10 @@ def _outcome(variant: Variant, search: Search, prove: bool = True) -> Fastest:
 
 
 def _with_offloading(resident: Variant, search: Search, engine: Engine) -> Fastest:
-    """Moving a cold table to its host can let hot ones spread out. The bound must cover that."""
+    """Extends a search's bound to plans that offload, and searches those if they could gain.
+
+    Moving a cold table to its host can let hot ones spread out.
+    """
     variant, best = resident.offloading_too(), search.found.best
     assert best
     try:
@@ -156,12 +164,12 @@ def _with_offloading(resident: Variant, search: Search, engine: Engine) -> Faste
 
 
 def evident_limits(whole: Variant, thorough: bool) -> list[Conflict]:
-    """What plainly rules out a plan, if anything. Only if `thorough` are narrow columns tried."""
+    """The limits that rule out a plan without a search. `thorough` allows narrow columns."""
     return _unless_one_works(replace(whole, narrow=thorough, twins=True), Variant.evident_conflict)
 
 
 def proven_limits(whole: Variant, engine: Engine) -> list[Conflict]:
-    """What rules out a plan, or nothing once one is found. Raises `TimeLimitError` if neither."""
+    """The limits that rule out a plan, or [] if one is found. Undecided: `TimeLimitError`."""
 
     def conflict_of(usual: Variant) -> Conflict | None:
         for variant in (usual, replace(usual, narrow=True, twins=True)):
@@ -191,7 +199,7 @@ def _unless_one_works(
 
 
 def _by_type(problem: Problem, conflicts: Mapping[ShardingType | None, Conflict]) -> list[Conflict]:
-    """Where types may not mix, says what each of them runs into."""
+    """Lists the conflicts, each labelled with its sharding type where types may not mix."""
     if len(conflicts) == 1:
         return list(conflicts.values())
     by_hardware = not all(supported.mix_types for supported in problem.cluster.supported)

@@ -1,4 +1,4 @@
-"""What a search minimises. This is the shortest step, and the policies derive their own from it."""
+"""The objective of a search."""
 
 import math
 
@@ -9,13 +9,15 @@ from planner.solver.solution import FLOAT_SLACK, Solution
 
 
 class Goal:
+    """Minimises the step, raised by its features' margins. Each policy is a subclass."""
+
     # Whether the local search leaves more and more memory free.
     frees_memory = False
     # By table and rank: whether a shard there costs its candidate's `Space.stake`.
     away: Bools | None = None
 
     def __init__(self, ceiling_ms: float = math.inf) -> None:
-        """A policy's plans may take `ceiling_ms`, and it gains nothing from a shorter step."""
+        """`ceiling_ms` is the longest step that a policy accepts. Any below it will do."""
         self.ceiling_ms = ceiling_ms
 
     @property
@@ -23,7 +25,7 @@ class Goal:
         return self.ceiling_ms < math.inf
 
     def score(self, solution: Solution) -> tuple[float, ...]:
-        """Lower is better."""
+        """The key by which plans are compared. Lower is better."""
         return (solution.ms_with_margins,)
 
     def prefers(self, solution: Solution, other: Solution | None) -> bool:

@@ -29,7 +29,7 @@ class Incumbent:
 
     @property
     def cutoff_ms(self) -> float:
-        """No plan with a longer step can be better than the best one."""
+        """The step above which no plan is wanted, or can beat the best one so far."""
         if self.best is None or self._goal.is_policy:
             return self._limit_ms * FLOAT_SLACK
         return min(self._limit_ms, self.best.ms_with_margins / self._least_margins) * FLOAT_SLACK
@@ -46,12 +46,12 @@ class Incumbent:
         self.raise_bound(0.0)
 
     def raise_bound(self, bound_ms: float) -> None:
-        """Takes a bound that holds for the plans below the cutoff."""
+        """Raises the bound. `bound_ms` need only hold for plans below the cutoff."""
         self.bound_ms = max(self.bound_ms, min(bound_ms, self.cutoff_ms))
         self._engine.report(self.best.step_ms if self.best else math.inf, self.bound_ms)
 
     def is_settled(self, exactly: bool = False) -> bool:
-        """Whether time is up, or no more than the user's gap (`exactly`: nothing) is to gain."""
+        """Whether to stop: time is up, or at most `gap` (`exactly`: nothing) is left to gain."""
         if self.is_optimal or self.bound_ms >= self.cutoff_ms or self._engine.out_of_time():
             return True
         if self.best is None or self._goal.is_policy:

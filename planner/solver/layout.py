@@ -1,4 +1,4 @@
-"""Pieces on ranks, with the exact load that they put on each. It may overflow, or lack tables."""
+"""A working placement of pieces on ranks, with exact loads. It may overflow, or lack tables."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -15,11 +15,12 @@ _ONE_PIECE = 1 / 8
 
 
 class Layout:
-    """`load` has a column for each rank, and these rows.
+    """Each table's candidate and ranks, and the `load` that they make, by row and rank.
 
-    First come the phases that any candidate takes part in, in units of `unit_ms`. Then come device
-    memory, and host memory where it could run out, in units of about their size. The last rows
-    count pieces: one at most for an `apart` label, and one at least for a 16-bit exchange.
+    The rows of `load` start with the phases that any candidate takes part in, in units of
+    `unit_ms`. Then come device memory, and host memory where it could run out, in units of about
+    their size. The last rows count pieces: one at most for an `apart` label, and one at least for a
+    16-bit exchange.
     """
 
     def __init__(self, space: Space, unit_ms: float) -> None:
@@ -85,9 +86,9 @@ class Layout:
         self._has_empty_shards = any(one.leaves_empty for one in candidates)
 
     def sizes(self, candidates: Ints, ranks: Ints, span: int) -> Floats:
-        """By row, then as the arguments broadcast: the load of a candidate's shard on a rank.
+        """The load of each candidate's shard on each rank, with `load`'s rows as first axis.
 
-        No candidate may span more than `span` ranks.
+        `candidates` and `ranks` broadcast together. No candidate may span more than `span` ranks.
         """
         if span == self._speeds == 1:
             return self._sizes.take(self._first[candidates], axis=1)
@@ -157,7 +158,7 @@ class Layout:
         return np.asarray((self._tables_of_kind > 0) @ self.space.features.of_kind)
 
     def step_ms(self, used: Floats) -> float:
-        """`used` is what `used()` gave, here and below."""
+        """Each phase's slowest rank plus the fixed costs, given the result of `used()`."""
         return float(used[: self.phases].max(axis=1).sum() * self.unit_ms + self.fixed_ms())
 
     def fixed_ms(self) -> float:
@@ -170,7 +171,7 @@ class Layout:
         return fixed_ms
 
     def margins(self) -> float:
-        """The factor by which the features in use must shorten the step to be believed."""
+        """The product of 1 + margin over the features in use, which penalises the step."""
         return float(np.prod(1 + self.space.features.margin[self.features]))
 
     def fits(self, used: Floats) -> bool:
@@ -208,7 +209,7 @@ def layout_of(space: Space, picks: Ints, starts: Sequence[Starts], unit_ms: floa
 
 
 class _Caches:
-    """On each rank, the cached shards of one kernel are padded to the widest of them."""
+    """Tracks cache padding: a rank pads the cached shards of one kernel to the widest."""
 
     def __init__(self, candidates: Sequence[Candidate], world: int, unit: float) -> None:
         cached = [(index, one) for index, one in enumerate(candidates) if one.cached]
@@ -235,14 +236,14 @@ class _Caches:
             self._columns[self._group[candidate], width, ranks] += sign * column
 
     def padding(self) -> Floats:
-        """By rank. It also brings what `padding_for` goes by up to date."""
+        """The padding on each rank. It also refreshes the totals that `padding_for` reads."""
         widths = self._widths[:, None]
         self._widest = (widths * (self._columns > 0)).max(axis=1)
         self._all_columns = self._columns.sum(axis=1)
         return np.asarray(((self._widest[:, None] - widths) * self._columns).sum(axis=(0, 1)))
 
     def padding_for(self, candidates: Ints, ranks: Ints) -> Floats:
-        """A wider shard pads all others, and a narrower one is padded itself."""
+        """The padding that a new shard adds: to the others if it is wider, else to itself."""
         group, column = self._group[candidates], self._column[candidates]
         wider = (self._width[candidates] - self._widest[group, ranks]) * (column > 0)
         return np.maximum(wider * self._all_columns[group, ranks], -wider * column)

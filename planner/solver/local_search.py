@@ -30,6 +30,8 @@ _PRICE_UNDER_POLICY = 0.1
 
 
 class LocalSearch:
+    """Places one selection of candidates on ranks, and improves it a turn at a time."""
+
     def __init__(
         self,
         space: Space,
@@ -40,7 +42,7 @@ class LocalSearch:
         random: np.random.Generator,
         starts: Sequence[Starts] = (),
     ) -> None:
-        """A table that has `starts` begins there. All others are placed, the largest first."""
+        """Builds the first layout: tables with `starts` go there, the rest largest first."""
         self._goal, self._engine, self._parameters = goal, engine, engine.parameters
         self._hope_ms = selection.step_ms
         kept = _worth_trying(space, prices, selection, goal, engine.parameters.widest_regret)
@@ -70,7 +72,7 @@ class LocalSearch:
         self._review()
 
     def standing(self) -> tuple[float, ...]:
-        """Lower is better: its plan's score or, until it has one, the step that it aims for."""
+        """A sort key, lowest first: its best plan's score or, with none, its target step."""
         if self.best or self._goal.is_policy:
             return self._goal.score(self.best) if self.best else (math.inf,)
         layout = self.layout
@@ -78,9 +80,9 @@ class LocalSearch:
         return (aim_ms * layout.margins(),)
 
     def run(self, iterations: int, found: Incumbent) -> None:
-        """Takes one turn. It ends early once the step is within the user's gap of the bound."""
+        """Runs up to `iterations`, stopping once the step is within `gap` of the bound."""
         moves, ranks, parameters = self._moves, self._space.ranks, self._parameters
-        before, rival_ms = self.best, found.best.ms_with_margins if found.best else math.inf
+        before, incumbent_ms = self.best, found.best.ms_with_margins if found.best else math.inf
         for _ in range(iterations):
             if self._has_arrived(found.bound_ms) or self._engine.out_of_time():
                 break
@@ -90,13 +92,13 @@ class LocalSearch:
             if moves.sites.groups:
                 moves.move_group()
                 self._review()
-            self._retarget(rival_ms)
+            self._retarget(incumbent_ms)
             moves.choose_again(self._allowed, self._type_and_kernel * (not self._repairs))
             self._review()
             change = np.where(moves.over > 0, parameters.weight_growth, parameters.weight_decay)
             least = self._least_weight
             moves.weight = np.clip(moves.weight * change, least, least * _MOST_WEIGHT)
-        hopeful = self.best is None and self.standing() < (rival_ms,)
+        hopeful = self.best is None and self.standing() < (incumbent_ms,)
         self.is_improving = hopeful or self.best is not before
         step_ms = self.best.step_ms if self.best else math.inf
         if not self._repairs and step_ms > self._hope_ms * (1 + self._engine.options.gap):
@@ -148,7 +150,7 @@ class LocalSearch:
         changed = self._type_and_kernel[layout.picks] != self._type_and_kernel[self._selected]
         self.best = found._replace(repaired=int(changed.sum()) if self._hope_ms else len(changed))
 
-    def _retarget(self, rival_ms: float) -> None:
+    def _retarget(self, incumbent_ms: float) -> None:
         """Sets the sum of the phases' targets, and shifts time from easy phases to hard ones."""
         layout, moves, parameters = self.layout, self._moves, self._parameters
         phases, best = layout.phases, self.best
@@ -163,7 +165,7 @@ class LocalSearch:
         else:
             self._iterations += 1
             growth = parameters.patience * min(1 + 3 * self._iterations / parameters.turn, 10)
-            total = targets.sum() * (1 + growth * (self.standing() < (rival_ms,)))
+            total = targets.sum() * (1 + growth * (self.standing() < (incumbent_ms,)))
         need = np.clip(
             moves.over[:phases].max(axis=1), -parameters.phase_shift, parameters.phase_shift
         )
@@ -177,7 +179,7 @@ class LocalSearch:
 
 
 def selection_of(space: Space, picks: Ints, step_ms: float) -> Selection:
-    """The start for a search from these picks, with `step_ms` shared among their phases."""
+    """Makes a `Selection` of picks without the master, sharing `step_ms` among the phases."""
     ranks = space.ranks
     shards = (space.pieces * space.span)[picks, None] / ranks.world
     mean, most = space.mean[picks, :, TIME].mean(axis=1), space.most[picks, :, TIME].min(axis=1)
@@ -195,7 +197,10 @@ def selection_of(space: Space, picks: Ints, step_ms: float) -> Selection:
 def _worth_trying(
     space: Space, prices: Prices, selection: Selection, goal: Goal, widest_regret: float
 ) -> Bools:
-    """The picks, and candidates that cost not much more and need no feature that has a price."""
+    """Masks the candidates to try: the picks, and others nearly as cheap with no new feature.
+
+    A feature that is free does not count as new.
+    """
     picked = np.bincount(selection.picks, minlength=len(space.menu)) > 0
     usual = -space.least_by_menu(np.where(picked, -prices.cost, np.inf))[space.menu]
     step_ms = selection.phase_ms.sum()

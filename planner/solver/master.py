@@ -35,7 +35,7 @@ _OVER_TIE_BREAK = 500
 
 
 class Selection(NamedTuple):
-    """Where a local search starts."""
+    """A candidate for each table and host classes for its pieces: a local search's start."""
 
     # Each table's candidate, by its index in the space.
     picks: Ints
@@ -43,13 +43,16 @@ class Selection(NamedTuple):
     classes: Ints
     # Each rank's class.
     host_class: Ints
-    # The time of each phase, and the step, if the pieces pack as well as the model hopes.
+    # The time of each phase, and the step, if the pieces pack as well as the model assumes.
     phase_ms: Floats
     step_ms: float
 
 
 class Cut(NamedTuple):
-    """If a class has at most `room` in a dimension, its pieces pack under one of `rescaled`."""
+    """A bin-packing cut, which binds a class of hosts whose ranks have at most `room` left.
+
+    The class's shards must then fit its ranks when sized by row `function` of `rescaled`.
+    """
 
     # A phase, or None for device memory.
     dimension: Phase | None
@@ -75,6 +78,8 @@ def rescaled(shares: Floats) -> Floats:
 
 
 class Master:
+    """The CP-SAT model that picks candidates and classes of hosts, but no ranks."""
+
     def __init__(
         self,
         space: Space,
@@ -84,7 +89,7 @@ class Master:
         cuts: Iterable[Cut],
         parameters: Parameters,
     ) -> None:
-        """`unit_ms` is about the step that is expected. No step above `cutoff_ms` is allowed."""
+        """Builds the model. `unit_ms` is about the expected step, and `cutoff_ms` its limit."""
         self.cp, self.space, self._parameters = cp_model.CpModel(), space, parameters
         self._bundles, self._cuts, self.ms = bundles, cuts, unit_ms / _UNITS
         self.cutoff_ms = cutoff_ms
@@ -218,7 +223,7 @@ class Master:
             self.cp.add(_FINE * room <= self._left[d, k] + _FINE - 1)
 
     def _hot_row_blocks_fit(self) -> None:
-        """Where ids fall unevenly, the first rank and each table's hottest block are in time."""
+        """Under skew, rank 0's row blocks and each table's hottest fit each phase's time."""
         space, k = self.space, self.space.ranks.host_class[0]
         margin = self._parameters.small_shard * _UNITS / len(space.menus)
         for d, time in enumerate(self.phase_time):
@@ -232,7 +237,7 @@ class Master:
                     )
 
     def _largest_piece_fits(self) -> None:
-        """Some rank gets at least its share of a table's equal pieces."""
+        """A taken piece fits `room`, as do those of its table that must share its rank."""
         stacked = -(-self.space.pieces // self.space.sites) if len(self._classes) == 1 else 1
         present: dict[tuple[int, int], cp_model.IntVar] = {}
         only_one = self._count * self._parts == 1
@@ -323,7 +328,7 @@ class Master:
             self.cp.add(shards == 0).only_enforce_if(~used)
 
     def types_are_new(self, tried: Iterable[Bools]) -> None:
-        """The features in use are none of these sets."""
+        """Requires the set of features in use to differ from each set in `tried`."""
         for features in tried:
             pairs = zip(self.uses, features.tolist(), strict=True)
             self.cp.add_bool_or([~used if before else used for used, before in pairs])
@@ -334,7 +339,7 @@ class Master:
         self.cp.minimize(self.step)
 
     def minimise_step_with_margins(self) -> None:
-        """Less total time breaks ties, since it leaves room to place the pieces."""
+        """Minimises step plus margins. Less total time breaks ties, as it is easier to place."""
         margins = _dot(self.space.features.margin * _UNITS, self.uses)
         total = sum(self._total(time, k) for k, time in enumerate(self._mean_time))
         self.cp.minimize(_OVER_TIE_BREAK * (self.step + margins) + total)
@@ -399,12 +404,12 @@ class Master:
         return LinearExpr.affine(self.spare, self.space.ranks.on_cpu - 1, self._device[host_class])
 
     def _total(self, of_table: Floats | Ints, host_class: int) -> LinearExpr:
-        """The sum over a class, given by candidate what a table adds that lies wholly there."""
+        """The sum over one class of `of_table`: by candidate, what a whole table adds."""
         weights = np.bincount(self._bundles.variable, of_table * self._tables) / self._parts
         return _dot(weights, self.put[:, host_class])
 
     def _taken(self, of_table: Floats | Ints) -> LinearExpr:
-        """The sum over all tables, given by candidate what a table adds."""
+        """The sum over all tables of `of_table`: by candidate, what one table adds."""
         return _dot(np.bincount(self._bundles.variable, of_table * self._tables), self.take)
 
     def _largest(self, of_candidate: Floats | Bools) -> Floats:

@@ -13,7 +13,7 @@ _LEAST_GAIN = 1e-9
 
 
 class Moves:
-    """Every array here has the rows and ranks of `Layout.load`."""
+    """Moves, swaps and reshapes a layout's pieces. Its arrays match `Layout.load`."""
 
     def __init__(
         self,
@@ -24,7 +24,7 @@ class Moves:
         engine: Engine,
         random: np.random.Generator,
     ) -> None:
-        """All load costs its `price`, and load above `target` also its penalty times `weight`."""
+        """Sets up the cost: load times `price`, plus `weight` times a penalty over `target`."""
         self.layout, self.sites, self.price = layout, sites, price
         self.weight = engine.parameters.weight_growth * (1 + price)
         self.target, self.over = np.zeros_like(price), np.zeros_like(price)
@@ -37,14 +37,14 @@ class Moves:
         self._away = None if away is None else np.vstack([away, np.zeros_like(away[0])])
 
     def measure(self) -> Floats:
-        """Brings `over` up to date, and returns what is used."""
+        """Recomputes `over`, the load above the targets, and returns `Layout.used()`."""
         used = self.layout.used()
         self.over = used - self.target
         self._engine.charge(calls=10, cells=used.size)
         return used
 
     def place(self, table: int, candidate: int, shares: Sequence[tuple[Bools, int]] = ()) -> None:
-        """Puts a table that is out on its best sites. A share is some ranks and their pieces."""
+        """Puts an unplaced table on its best sites. `shares` are (rank mask, piece count)."""
         space, starts = self._space, list[int]()
         pieces, span = int(space.pieces[candidate]), int(space.span[candidate])
         if span == len(self._ranks):
@@ -101,7 +101,7 @@ class Moves:
     def _swap_costs(
         self, ours: Ints, sources: Ints, theirs: Ints, targets: Ints, span: int
     ) -> Floats:
-        """By our piece and their piece: how much swapping them would change the total cost."""
+        """The change in total cost from swapping each of `ours` with each of `theirs`."""
         layout, picks, local = (
             self.layout,
             np.append(self.layout.picks, -1),

@@ -1,4 +1,4 @@
-"""Opens opt-in choices where a job needs them, and says what opening them would gain."""
+"""Allows ("opens") opt-in choices where a job needs them, and says what they would gain."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,7 +22,7 @@ _NOTABLE_GAIN = 0.1
 
 
 def with_previous_opened(whole: Variant, previous: PreviousPlan | None) -> Variant:
-    """A table may stay what it is, since that is what its training and checkpoint are used to."""
+    """Allows each table its previous sharding type, which its training and checkpoint use."""
     wanted = {}
     for table, past in previous.pasts.items() if previous else ():
         kind = past.placement.sharding_type
@@ -92,13 +92,13 @@ def _stuck_tables(variant: Variant) -> list[int]:
 
 
 def _holds_back(variant: Variant) -> bool:
-    """Whether opening adds candidates. On one host grid_shard only repeats row_wise."""
+    """Whether opt-in choices would add candidates. On one host grid_shard repeats row_wise."""
     widest = variant.fully_opened()
     return widest.opened != variant.opened and widest.size != variant.size
 
 
 def _opt_in_choices(variant: Variant, solution: Solution) -> dict[str, list[int]]:
-    """The tables whose choices the variant holds back, by the reason."""
+    """The tables whose choice the variant does not allow, by the reason that it is opt-in."""
     problem, found = variant.problem, dict[str, list[int]]()
     requests = requests_of(problem, variant.traits, variant.opened)
     for table, (request, chosen) in enumerate(zip(requests, solution.candidates, strict=True)):

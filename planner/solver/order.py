@@ -12,7 +12,10 @@ from planner.problem.traits import Traits
 
 
 def canonical_order(problem: Problem, traits: Sequence[Traits]) -> list[int]:
-    """Largest first. On CPUs the order decides which empty shards are safe, and then it stays."""
+    """The tables' indices, largest first, or as given if a CPU shard could be empty.
+
+    On CPUs the order of the tables decides which empty shards are safe.
+    """
     cluster, indices = problem.cluster, range(len(traits))
     spans = (cluster.world_size, cluster.local_world_size)
     if any(needs_companion(table.rows, span, cluster) for table in traits for span in spans):

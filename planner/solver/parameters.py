@@ -33,7 +33,7 @@ class Parameters:
         Round(0.03, new_types=True),
         Round(0.05, by_host=True),
     )
-    # Its work is this, times the effort, times the share that it could gain plus `least_gain`.
+    # Its budget is work * effort * (the share of the step that it could gain + least_gain).
     work: float = 8.0
     least_gain: float = 0.03
     # Beyond 100 tables and ranks together, the search grows with this power of their number.
@@ -85,8 +85,8 @@ class Parameters:
     weight_growth: float = 2.5
     weight_decay: float = 0.9
 
-    # The model with named ranks, by its number of variables. Up to the first size it settles a
-    # job. Up to the second it helps any search that finds no plan, and up to the third the last.
+    # The exact model's most variables: to solve a job outright, to help a search that finds no
+    # plan, and to help the last such search, be exported or run alone.
     small_model: int = 250
     quick_model: int = 3000
     largest_model: int = 200_000
@@ -95,7 +95,7 @@ class Parameters:
     cp_sat_alone_work: float = 10.0
 
     def for_job(self, tables: int, ranks: int) -> "Parameters":
-        """With more work, longer turns and a longer shortlist if the job is large."""
+        """A copy with more work, longer turns and a longer shortlist if the job is large."""
         scale = max(1.0, (tables + ranks) / 100) ** self.growth
         return replace(
             self,

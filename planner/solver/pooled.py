@@ -25,13 +25,15 @@ SAFETY = 1 - 1e-9
 
 
 class Prices(NamedTuple):
+    """The LP's dual prices, with the candidates' costs and lower bounds that they give."""
+
     # By dimension and class: the ms of step that one more ms or byte on one rank is worth.
     of_load: Floats
     # By candidate: what its load costs at these prices, on the class where that is least.
     cost: Floats
     # By candidate: no plan that takes it has a shorter step.
     floor_ms: Floats
-    # No plan at all has.
+    # The lower bound on the step of any plan.
     bound_ms: float
 
     def only(self, kept: Ints | Bools) -> "Prices":
@@ -76,6 +78,8 @@ def shards_by_class(space: Space) -> Ints:
 
 
 class _Pooled:
+    """The linear program, solved by column generation."""
+
     def __init__(self, space: Space) -> None:
         self._space, ranks = space, space.ranks
         self._wide = space.world_wide
@@ -111,7 +115,10 @@ class _Pooled:
         return best
 
     def _cheapest_choices(self, prices: Floats) -> tuple[float, Floats]:
-        """Their cost, and for each group of menus their load, followed by their contention."""
+        """Takes each menu's cheapest candidate, and returns their cost and the LP's columns.
+
+        A column is the load of one group of menus, followed by its contention.
+        """
         space, costs = self._space, self.costs(prices)
         picks = space.cheapest_by_menu(costs.min(axis=1))
         classes = np.arange(costs.shape[1])

@@ -47,7 +47,7 @@ class Ranks:
         return np.array([self.device_bytes[self.host_class == one].max() for one in classes])
 
     def keeping_free(self, spare: float) -> "Ranks":
-        """The same, with so many bytes less on each device or, for CPU ranks, on each host."""
+        """A copy with `spare` bytes less on each device or, for CPU ranks, on each host."""
         if self.on_cpu:
             return replace(self, host_bytes=self.host_bytes - spare)
         return replace(self, device_bytes=self.device_bytes - spare)

@@ -1,4 +1,4 @@
-"""Estimates the step of a job that replicates no table."""
+"""Estimates the step that a job would have without data_parallel tables."""
 
 from dataclasses import replace
 

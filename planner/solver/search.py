@@ -39,7 +39,7 @@ class Search:
         cutoff_ms: float = math.inf,
         cuts: Sequence[Cut] = (),
     ) -> None:
-        """`start` is a known plan, of any space. Steps above `cutoff_ms` are of no interest."""
+        """Solves the LP. `start` is a known plan, of any space. `cutoff_ms` caps the step."""
         self.space, self._engine, self._goal = space, engine, goal or Goal()
         self._parameters = engine.parameters.for_job(len(space.menu_of), space.ranks.world)
         self.found = Incumbent(space, self._goal, engine, start, cutoff_ms)
@@ -54,8 +54,8 @@ class Search:
     def run(self, until_found: bool = False, last: bool = True) -> None:
         """Goes through the rounds until the plan is proven good enough, or the work is spent.
 
-        Unless `until_found`, it gives up after two laps without a plan. Unless it is the `last`
-        search, it leaves some of the time limit to the next.
+        Unless `until_found`, it gives up after two passes over all rounds without a plan. Unless it
+        is the `last` search, it leaves some of the time limit to the next.
         """
         engine, found, rounds = self._engine, self.found, self._parameters.rounds
         begun = engine.work
@@ -88,7 +88,10 @@ class Search:
             LOG.debug("bound %.4g ms, work %.2f", self.found.bound_ms, self._engine.work)
 
     def may_gain_by_offloading(self, best: Solution, margin: float) -> bool:
-        """Whether the bound leaves room, and the master offloads or hopes for that much anyway."""
+        """Whether a search with offloading could beat `best` by `margin`.
+
+        The bound must allow that, and the master must either offload or expect such a gain.
+        """
         if self.found.bound_ms * (1 + margin) >= best.step_ms:
             return False
         selection = self.selector.select(self.space, self._parameters.rounds[0], lap=0)
@@ -109,7 +112,7 @@ class Search:
         return self._exact.can_settle(self.space)
 
     def _budget(self) -> float:
-        """The work that the search is worth, which grows with what it could still gain."""
+        """The work that the search may spend, which grows with what it could still gain."""
         parameters, best = self._parameters, self.found.best
         gain = parameters.policy_gain
         if best and not self._goal.is_policy:
@@ -130,7 +133,7 @@ class Search:
             self._turn(self._searches[key])
 
     def _go_on(self) -> None:
-        """Gives a turn to the best local search that improves, and drops hopeless candidates."""
+        """Runs the best local search that is still improving, then prunes the candidates."""
         going = [
             one for one in self._searches.values() if one.is_improving or self.found.needs_any_plan
         ]
@@ -175,7 +178,7 @@ class Search:
 
 
 def improved(space: Space, start: Solution, goal: Goal, engine: Engine) -> Solution:
-    """The best plan by the goal that a search from a known one finds."""
+    """Searches from a known plan, and returns the best by the goal, or else `start`."""
     search = Search(space, engine, goal, start)
     search.start_from(start)
     search.run()

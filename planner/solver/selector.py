@@ -38,6 +38,8 @@ _WIDEST_RANGE = 1000
 
 
 class Selector:
+    """Builds and solves a master model for each round or bound, and keeps its cuts."""
+
     def __init__(
         self,
         found: Incumbent,
@@ -50,7 +52,7 @@ class Selector:
         self._parameters, self._usual_work = parameters, parameters.master_work
         self._solves = self._failures = 0
         self._random = np.random.default_rng(engine.options.seed)
-        # What earlier solutions have taught the model, and the sets of features that they used.
+        # The cuts that earlier solutions broke, and the sets of features that they used.
         self.cuts, self._tried = list(cuts), dict[bytes, Bools]()
         # The share of a round's inflation that applies to memory. It falls where that is too much.
         self._memory_share = 1.0
@@ -58,7 +60,7 @@ class Selector:
         self.hope_ms, self._least_inflation = 0.0, math.inf
 
     def select(self, whole: Space, one: Round, lap: int) -> Selection | None:
-        """The best choice of candidates if large pieces pack as badly as the round assumes."""
+        """Picks candidates with large pieces inflated for this round. None if infeasible."""
         parameters, found, inflation = self._parameters, self._found, one.inflation
         usable = _usable(whole, one)
         # Under a policy the cutoff is a promise, and with new types it spares hopeless searches.
@@ -105,7 +107,7 @@ class Selector:
         return selection
 
     def prove(self, whole: Space, prices: Prices) -> None:
-        """Raises the bound by the model as a relaxation, and then by the one that names hosts."""
+        """Raises the bound by a relaxed master model, then by one with a class for each host."""
         stand_in = stand_ins(whole, prices, 2 * self._parameters.shortlist)
         listed, end = np.unique(stand_in), self._engine.work + self._parameters.bound_work
         size = len(listed) * len(whole.ranks.class_size)
@@ -118,7 +120,7 @@ class Selector:
             self._prove(relaxed, prices.only(listed), cutoff_ms, end)
 
     def _prove(self, space: Space, prices: Prices, cutoff_ms: float, end: float) -> None:
-        """Solves the model again for as long as its answers break cuts, or until the work `end`."""
+        """Solves again while solutions break new cuts, until the engine's work reaches `end`."""
         found, engine, known = self._found, self._engine, -1
         while known < len(self.cuts) and engine.work < end and not found.is_settled():
             master, known = self._master(space, prices, len(space.menus), cutoff_ms), len(self.cuts)
@@ -130,7 +132,7 @@ class Selector:
                 found.raise_bound(math.inf if master.cutoff_ms == cutoff_ms else master.cutoff_ms)
 
     def _can_name_hosts(self, space: Space, candidates: int) -> bool:
-        """Whether a class for each host would tell more, and keep the model small."""
+        """Whether a class for each host would be more exact, and still keep the model small."""
         hosts, parameters = len(space.ranks.host_bytes), self._parameters
         small = 2 * hosts * candidates <= parameters.bound_variables
         return small and len(space.ranks.class_size) < hosts <= parameters.named_hosts
@@ -160,7 +162,7 @@ class Selector:
 
 
 def _usable(space: Space, one: Round) -> Ints:
-    """The candidates of a round. A table that has no other keeps those that it should avoid."""
+    """The indices of a round's candidates. A table keeps avoided ones if it has no others."""
     widths = np.array([c.width * c.cached for c in space.candidates])
     # An empty shard needs another table to cover it.
     avoided = 2.0 * np.array([c.leaves_empty for c in space.candidates])

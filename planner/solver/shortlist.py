@@ -56,7 +56,7 @@ def stand_ins(space: Space, prices: Prices, length: int) -> Ints:
 
 
 def optimistic(space: Space, stand_in: Ints) -> Space:
-    """A relaxation: a listed candidate is as finely split, and as light, as any it stands for."""
+    """Relaxes the space: a stand-in gets as finely split and as light as any it stands for."""
     pieces = space.pieces.copy()
     np.lcm.at(pieces, stand_in, space.pieces)
 

@@ -19,7 +19,7 @@ from planner.solver.space import Space
 
 
 def with_ties_broken(space: Space, solution: Solution, engine: Engine) -> Solution:
-    """At no longer a step: fewer offloaded tables, then fewer shards, then fewer types."""
+    """Simplifies without a longer step: fewer offloaded tables, then shards, then types."""
     picks = space.picks_of(solution.candidates)
     space = space.only(space.within(space.used_by(picks) | space.features.free))
     space = space.only(least_step_ms(space) <= solution.step_ms * FLOAT_SLACK)
@@ -39,7 +39,7 @@ def with_ties_broken(space: Space, solution: Solution, engine: Engine) -> Soluti
 def cheaper(
     space: Space, solution: Solution, ceiling_ms: float, away: Bools | None, engine: Engine
 ) -> Solution:
-    """Gives each table in turn the place with the least `Space.cost` and `stake` that is valid."""
+    """Moves each table in turn to the cheapest valid choice, by `Space.cost` and `stake`."""
     picks = space.picks_of(solution.candidates)
     dearest = -space.least_by_menu(
         np.where(
@@ -113,7 +113,7 @@ def with_caches_fitted(space: Space, solution: Solution, tables: Iterable[int]) 
     ms: Floats = space.mean[..., TIME].sum(axis=(1, 2)) * space.span
 
     def sizes_of(table: int) -> Ints:
-        """The table's choice with each size of cache, from the smallest."""
+        """The table's candidates that differ only in cache size, the smallest first."""
         own = np.flatnonzero(space.menu == space.menu_of[table])
         return own[[one.shape == solution.candidates[table].shape for one in space.candidates[own]]]
 

@@ -10,7 +10,7 @@ from planner.solver.layout import Layout
 
 
 class Sites:
-    """A group's tables share one window, which is a rank or a host.
+    """Tracks the ranks open to each table. A group shares one window: a rank or a host.
 
     `together` and towers make groups. So does one table whose pieces must stay on one host.
     """
@@ -41,11 +41,11 @@ class Sites:
         self.restricts = bool(self._pins)
 
     def is_open(self, tables: Ints, ranks: Ints) -> Bools:
-        """Whether a piece may move there while its group stays. Table -1 may go anywhere."""
+        """Whether a piece may move to a rank while its group stays. Table -1 goes anywhere."""
         return np.asarray(self._open[self._row[tables], ranks])
 
     def for_placing(self, table: int) -> tuple[Bools, int]:
-        """For a table that is out: its open ranks, and the size of the window it must choose."""
+        """An unplaced table's open ranks, and the size of the window that must hold it."""
         starts, world = self._layout.starts, self._layout.space.ranks.world
         is_open, window = self._pins.get(table, self._open[0]).copy(), world
         for size, tables in self._groups_of.get(table, ()):

@@ -1,4 +1,4 @@
-"""The way into the solver: the fastest plan, and then the one that the policy prefers."""
+"""The solver's entry point: finds the fastest plan, and then the one that the policy prefers."""
 
 from collections.abc import Sequence
 from contextlib import suppress

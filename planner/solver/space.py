@@ -37,7 +37,7 @@ class Feature(NamedTuple):
 @dataclass(frozen=True)
 class Features:
     names: list[Feature]
-    # The fixed time of each, and the share of the step that it must gain to be believed.
+    # The fixed time of each, and the share of the step that it must gain to be chosen.
     ms: Floats
     margin: Floats
     # By kind of candidate: which features it uses.
@@ -54,7 +54,7 @@ class Features:
 
 @dataclass(frozen=True)
 class Space:
-    """What a search chooses from. The candidates are sorted by menu, and each menu has some.
+    """What a search chooses from. Candidates are sorted by menu. `only()` may empty a menu.
 
     A rank's load has dimensions: the time of each phase, then device memory, then host memory.
     """
@@ -135,7 +135,7 @@ class Space:
 
     @cached_property
     def sites(self) -> Ints:
-        """Over how many sites each candidate's pieces can spread."""
+        """For each candidate, the number of sites over which its pieces can spread."""
         world = self.ranks.world
         sites = world // self.span
         for index in np.flatnonzero(self.ruled[self.menu]).tolist():
@@ -149,7 +149,7 @@ class Space:
 
     @cached_property
     def family(self) -> Ints:
-        """Equal for candidates that agree in collection, sharding type and shared setting."""
+        """An id shared by candidates with the same collection, type and shared setting."""
         binding = [one.name in ("type", "setting") for one in self.features.names]
         of_kind = np.unique(self.features.of_kind[:, binding], axis=0, return_inverse=True)[1]
         return np.asarray(of_kind.ravel()[self.kind])
@@ -161,7 +161,7 @@ class Space:
 
     @cached_property
     def worst_ms(self) -> float:
-        """No plan is slower."""
+        """An upper bound on the step of any plan."""
         slowest = self.most[..., TIME].max(axis=1).sum(axis=1) * self.pieces
         shards_ms = np.maximum.reduceat(slowest, self.edges[:-1]) @ self.counts
         return float(shards_ms * (1 + self.contention) + self.base_ms + self.features.ms.sum())
@@ -196,7 +196,7 @@ class Space:
 
 
 def space_of(menus: Sequence[Menu], traits: Sequence[Traits], cluster: Cluster) -> Space:
-    """Every menu must have a candidate."""
+    """Builds the arrays from the menus, each of which must have a candidate."""
     candidates = np.array([one for menu in menus for one in menu.candidates], dtype=object)
     kinds: dict[Hashable, int] = {}
     examples: list[tuple[Traits, Candidate]] = []
@@ -213,7 +213,7 @@ def space_of(menus: Sequence[Menu], traits: Sequence[Traits], cluster: Cluster) 
     ranks = ranks_of(cluster)
     least, mean, most, first = _summaries(candidates, ranks, traits[0].objective == "slowest_rank")
 
-    # A phase is level if only world-wide pieces with equal shards take part in it.
+    # A phase joins `LEVEL` if only world-wide pieces with equal shards take part in it.
     uneven = (most.max(axis=1) > least.min(axis=1)) | (span < cluster.world_size)[:, None]
     own = [phases_of(table, one.sharding_type) for table, one in examples]
     kinds_in, activities = np.nonzero(_any_by_kind(uneven & most.any(axis=1), kind)[:, TIME])
@@ -278,7 +278,7 @@ def _block_shares(blocks: Ints, ranks: Ranks) -> Floats:
 
 
 def _features(examples: Sequence[tuple[Traits, Candidate]], cluster: Cluster) -> Features:
-    """`examples` has a table and a candidate of each kind."""
+    """Lists and prices the features. `examples` has a table and a candidate of each kind."""
     prices: dict[Feature, tuple[float, float]] = {}
     used = []
     for table, one in examples:

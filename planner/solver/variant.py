@@ -50,12 +50,12 @@ class Variant:
 
     @cached_property
     def space(self) -> Space:
-        """Every menu must have a candidate."""
+        """The candidates as arrays. Every menu must have a candidate."""
         return space_of(self.menus, self.traits, self.problem.cluster)
 
     @property
     def size(self) -> int:
-        """The candidates of all tables together."""
+        """The number of candidates, summed over all tables."""
         return sum(len(menu.tables) * len(menu.candidates) for menu in self.menus)
 
     def evident_conflict(self) -> Conflict | None:
@@ -121,7 +121,10 @@ class Variant:
         }
 
     def _without_twins(self, menus: Sequence[Menu]) -> list[Menu]:
-        """Where a type has a fixed cost or phases of its own, only whole types can be left out."""
+        """Drops the candidates whose shards a simpler type also gives.
+
+        Where types have fixed costs or phases of their own, only a collection's whole type can go.
+        """
         problem, cluster = self.problem, self.problem.cluster
         ruled = bool(self.narrowings) or permit_of(problem).used != PAIRS
         ruled |= any(entry.rule.sharding_types for entry in problem.entries)
@@ -160,7 +163,7 @@ def split_menus(menus: Sequence[Menu], keep: Callable[[int, Candidate], bool]) -
 
 
 def _keeping(keep: Callable[[int, Candidate], bool], menus: Sequence[Menu]) -> list[Menu]:
-    """`keep` is asked of each menu's first table, so it must treat alike tables alike."""
+    """Filters candidates by `keep`, which sees only the first table of each menu."""
     return [
         replace(menu, candidates=[one for one in menu.candidates if keep(menu.tables[0], one)])
         for menu in menus

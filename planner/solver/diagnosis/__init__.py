@@ -20,7 +20,7 @@ from planner.solver.engine import Engine
 def diagnose(
     problem: Problem, limits: Sequence[Conflict], origins: Origins, engine: Engine
 ) -> InfeasibleError:
-    """`limits` are what the whole problem was proven to run into."""
+    """Builds the error of an infeasible job. `limits` say why the whole problem has no plan."""
     trials, restrictions = Trials(engine, MenuCache()), Restrictions(problem, origins)
     conflict = minimal_conflict(restrictions, limits, trials)
     fixes = [
@@ -28,7 +28,7 @@ def diagnose(
         *hardware_fixes(problem, origins, trials),
     ]
     conflicts = [
-        *_beside_the_whole(conflict.limits, limits),
+        *_with_full_shortfall(conflict.limits, limits),
         *map(restrictions.as_conflict, conflict.restrictions),
     ]
     return InfeasibleError(conflicts, fixes, conflict.minimal)
@@ -37,7 +37,7 @@ def diagnose(
 def with_remedy(
     error: TimeLimitError, problem: Problem, origins: Origins, engine: Engine
 ) -> TimeLimitError:
-    """Names a change with which a plan was found, if the time that was set aside finds one."""
+    """Adds to the error a change that gives a plan, if one is found in the time set aside."""
     brief = engine.for_time_set_aside()
     trials = Trials(brief, MenuCache(brief.stop_if_late))
     restrictions = Restrictions(problem, origins)
@@ -48,8 +48,8 @@ def with_remedy(
     return error
 
 
-def _beside_the_whole(limits: Sequence[Conflict], whole: Sequence[Conflict]) -> list[Conflict]:
-    """The fewest rules may only just clash, where all of them leave much more missing."""
+def _with_full_shortfall(limits: Sequence[Conflict], whole: Sequence[Conflict]) -> list[Conflict]:
+    """Adds the bytes missing under all rules, if that is more than under the minimal set."""
     first, most = limits[0], whole[0].missing_bytes
     if len(limits) == 1 and first.missing_bytes and most and most > 1.01 * first.missing_bytes:
         text = f"{first} Under all the job's rules, {format_size(most)} are missing."

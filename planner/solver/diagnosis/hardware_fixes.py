@@ -30,7 +30,11 @@ def hardware_fixes(problem: Problem, origins: Origins, trials: Trials) -> Iterat
 def _first_that_works(
     values: Sequence[int], changed: Callable[[int], Problem], trials: Trials, gallop: bool = False
 ) -> int | None:
-    """Later values must help more. `gallop` is for those that are costly to look at."""
+    """Bisects for the first value whose `changed` problem has a plan. None if none is found.
+
+    `values` must go from least to most helpful. `gallop` starts at the front with growing strides,
+    for when later values are costly to check.
+    """
     trials.allow(_STEP_WORK)
     low, high = 0, 0 if gallop else len(values) - 1
     while values and trials.evident(changed(values[high])):
@@ -87,7 +91,7 @@ def _more_ranks(problem: Problem, origins: Origins, trials: Trials) -> Iterator[
 
 
 def _grown(cluster: Cluster, world: int, local: int) -> Cluster:
-    """New devices and hosts are like the last."""
+    """The cluster with `world` ranks, whose new devices and hosts are copies of its last."""
     counts = dict.fromkeys(("device_memory", "reserved_device_memory"), world)
     counts |= dict.fromkeys(("host_memory", "reserved_host_memory", "host_speeds"), world // local)
     lists = {
@@ -139,7 +143,7 @@ def _less_reserve(problem: Problem, origins: Origins, trials: Trials) -> Iterato
 
 
 def _round_sizes(above: int, most: int) -> list[int]:
-    """Two or three per cent apart, and short to write."""
+    """Round sizes from just over `above` until `most` is reached, 2 or 3% apart."""
     sizes = [above]
     while sizes[-1] < most:
         step = 1 << max(0, (sizes[-1] // _STEPS_PER_DOUBLING).bit_length() - 1)

@@ -1,4 +1,4 @@
-"""Shrinks the user's rules to a set that still has no plan, and can spare none of them."""
+"""Shrinks the user's rules to a minimal set that still has no plan."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -46,7 +46,7 @@ def minimal_conflict(
 def likeliest_first(
     restrictions: Restrictions, some: Sequence[Restriction], limits: Sequence[Conflict]
 ) -> list[Restriction]:
-    """A limit names its tables from the most to blame to the least."""
+    """Sorts restrictions by their tables' order in `limits`, which name the worst first."""
     named = dict.fromkeys(table for limit in limits for table in limit.tables)
     places = {table: place for place, table in enumerate(named)}
     blame = [places.get(entry.label, len(places)) for entry in restrictions.problem.entries]

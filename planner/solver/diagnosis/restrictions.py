@@ -20,7 +20,7 @@ _RESTRICTING = fields_with(Role.RESTRICTS)
 
 @dataclass(frozen=True, eq=False)
 class Restriction:
-    """The restricting fields of one rule and the tables that they reach or, with no key, `use`."""
+    """The fields of one rule that can rule out plans, and its tables. No `key` means `use`."""
 
     key: str | None
     fields: dict[str, Any]
@@ -34,6 +34,8 @@ class Restriction:
 
 
 class Restrictions:
+    """All of a problem's restrictions, with ways to drop, change and name them."""
+
     def __init__(self, problem: Problem, origins: Origins) -> None:
         self.problem, self._origins = problem, origins
         self._sources = problem.rule_sources()
@@ -50,7 +52,10 @@ class Restrictions:
             )
 
     def keeping(self, kept: Collection[Restriction]) -> Problem:
-        """What the others set is left open. No rule that they overrode takes their place."""
+        """The problem with only the restrictions in `kept`.
+
+        The others' fields are unset, and no rule that they overrode takes their place.
+        """
         keys = {restriction.key for restriction in kept}
         # Tables must agree on it, so leaving it open for some would restrict, and not relax.
         steady = {"output_dtype"} if any("output_dtype" in d.fields for d in kept) else set()
@@ -74,7 +79,7 @@ class Restrictions:
     def rewritten(
         self, changes: Mapping[Restriction, Mapping[str, Any] | None]
     ) -> tuple[Problem, dict[str, Any]]:
-        """As if the user changed these fields, or removed them, with the arguments that say so."""
+        """The problem with these fields changed (None: removed), and the `plan()` arguments."""
         by_key = {
             restriction.key: new or dict.fromkeys(restriction.fields)
             for restriction, new in changes.items()

@@ -12,8 +12,7 @@ from planner.solver.diagnosis.trials import Trials
 
 _STEP_WORK = 0.2
 _MOST_DROPPED_ALONE = 4
-# In the order in which they are tried. The first kernel and the first type that work are offered.
-# The likeliest to be wanted first.
+# Tried in this order, the likeliest to be wanted first. The first of each that works is offered.
 _KERNELS = sorted(
     KERNEL, key=lambda k: (not KERNEL[k].fused, KERNEL[k].offloaded, not KERNEL[k].cached)
 )

@@ -21,13 +21,15 @@ _WORK_PER_PRICE, _WORK_PER_FIT, _WORK_PER_SEARCHED = 3e-6, 5e-7, 1e-4
 
 
 class Trials:
+    """Tests changed problems for feasibility, and counts the work that this takes."""
+
     def __init__(self, engine: Engine, cache: MenuCache) -> None:
         self._engine, self._cache = engine, cache
         self._spent, self._allowance = 0.0, 0.0
         self._traits: tuple[object, list[Traits]] = (None, [])
 
     def allow(self, work: float) -> None:
-        """Starts a step, so that one hard step cannot starve the others."""
+        """Gives the next step a budget of its own, so that a hard one starves no other."""
         self._allowance = self._work() + work * max(1.0, self._engine.options.effort)
 
     @property
@@ -35,7 +37,7 @@ class Trials:
         return self._work() >= self._allowance or self._engine.out_of_time()
 
     def evident(self, problem: Problem) -> list[Conflict]:
-        """The limits that plainly rule out a plan, if any."""
+        """The limits that rule out a plan and can be seen without a search, if any."""
         try:
             if faults := limit_faults(problem):
                 return [Conflict(fault) for fault in faults]
@@ -49,7 +51,7 @@ class Trials:
         return limits
 
     def proven(self, problem: Problem) -> list[Conflict] | None:
-        """The limits that rule out a plan. Empty if a plan was found, and None if it stays open."""
+        """The limits that rule out a plan: empty if a plan was found, None if undecided."""
         if limits := self.evident(problem):
             return limits
         engine = self._engine.for_any_plan(_SEARCH_WORK * max(1.0, self._engine.options.effort))
@@ -64,9 +66,9 @@ class Trials:
         return self.proven(problem) == []
 
     def fewest(self, items: Sequence[_Item], suffice: Callable[[list[_Item]], bool]) -> list[_Item]:
-        """A part of `items` that suffices, as they all do. Earlier ones are kept sooner.
+        """A minimal subset of `items` that passes `suffice`, which the whole must pass.
 
-        None of it can be spared, unless the budget runs out first.
+        It prefers earlier items. If the budget runs out, the subset may not be minimal.
         """
         needed: list[_Item] = []
         rest = list(items)

@@ -1,4 +1,4 @@
-"""Solves the model with named ranks for a search: to settle a small job, or to find any plan."""
+"""Uses the exact model within a search: to solve a small job outright, or to find any plan."""
 
 import math
 
@@ -20,18 +20,20 @@ _TO_OPTIMISE = {"linearization_level": 2, "cut_level": 0, "binary_search_num_con
 
 
 class ExactSolver:
+    """Runs the exact model, and records its plans and bounds in the incumbent."""
+
     def __init__(self, found: Incumbent, goal: Goal, engine: Engine) -> None:
         self._found, self._goal, self._engine = found, goal, engine
         # A caller that takes any plan has no use for an exact answer.
         self._may_settle, self._fallbacks = engine.options.gap < 0.5, 0
 
     def can_settle(self, space: Space) -> bool:
-        """Whether the job is small enough, and has not been tried."""
+        """Whether to solve the job exactly: it is small enough, and has not been tried."""
         wanted = self._may_settle or (self._found.needs_any_plan and not self._fallbacks)
         return wanted and variables_of(space) <= self._engine.parameters.small_model
 
     def settle_if_small(self, space: Space) -> None:
-        """Finds the shortest step, and then the best plan by the goal."""
+        """Solves a small job exactly: for the shortest step, and then for the goal."""
         found, work = self._found, self._engine.parameters.model_work
         if not self.can_settle(space) or found.is_settled(exactly=True):
             return

@@ -30,6 +30,8 @@ def variables_of(space: Space) -> int:
 
 
 class Model:
+    """The exact CP-SAT model: each table's candidate, and the ranks of its pieces."""
+
     def __init__(
         self,
         space: Space,
@@ -39,7 +41,7 @@ class Model:
         tick_ms: float | None = None,
         labels: Sequence[str] = (),
     ) -> None:
-        """No step above `cutoff_ms` is allowed. Tables whose menu is empty are left out."""
+        """Builds the model for steps up to `cutoff_ms`, without tables that lack candidates."""
         self.cp, self.space = cp_model.CpModel(), space
         cutoff_ms = cutoff_ms * FLOAT_SLACK + 1e-12
         self.tick_ms = tick_ms or cutoff_ms / _TICKS
@@ -129,7 +131,7 @@ class Model:
 
     def _together_and_apart(self) -> None:
         """A group lies on one rank or host, and no rank holds two tables of an `apart` label."""
-        # A group's positions are rivals, and so are the tables of a label on one rank.
+        # A group's possible places exclude each other, as do a label's tables on one rank.
         rivals: dict[Window | tuple[str, int], dict[int | None, list[PieceCount]]] = defaultdict(
             lambda: defaultdict(list)
         )
@@ -190,7 +192,7 @@ class Model:
         self.cp.minimize(value)
 
     def maximise_spare_memory(self) -> None:
-        """The bytes that are free on the fullest device, or on the fullest host of CPU ranks."""
+        """Maximises the free bytes on the fullest device, or the fullest host of CPU ranks."""
         ranks, loads = self.space.ranks, self.loads
         pools = (
             (loads.host_bytes, ranks.host_bytes)
@@ -203,7 +205,7 @@ class Model:
         self.cp.maximize(spare)
 
     def minimise_complexity(self, offloading_first: bool) -> None:
-        """Fewest shards, then fewest sharding types. Offloaded tables count first or last."""
+        """Minimises shards, then sharding types. Offloaded tables count first or last."""
         taken, tables = self.variables.taken, len(self.space.menu_of)
         by_type: dict[str, list[CandidateCount]] = defaultdict(list)
         for one in taken:

@@ -25,7 +25,7 @@ class PieceCount(NamedTuple):
 class CandidateCount(NamedTuple):
     """`take[...]`: how many of a menu's tables take a candidate, and the pieces that follow."""
 
-    # In the space.
+    # The candidate's index in the space.
     position: int
     candidate: Candidate
     number: cp_model.IntVar
@@ -33,7 +33,7 @@ class CandidateCount(NamedTuple):
 
 
 class Variables:
-    """None is made for a piece that could not fit its site, in time or in memory."""
+    """The `take` and `place` variables. A piece gets none where it is too slow or too large."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Variables:
         hint: Solution | None,
         labels: Sequence[str],
     ) -> None:
-        """Without `labels`, tables go by their index."""
+        """Makes the variables, named by the tables' `labels` or else by their indices."""
         self.cp, self.space, self._cutoff_ms, self._hint = cp, space, cutoff_ms, hint
         self.by_menu: dict[int, list[CandidateCount]] = {}
         for position, menu in enumerate(space.menu.tolist()):
@@ -54,7 +54,7 @@ class Variables:
         self.pieces = [piece for taken in self.taken for piece in taken.pieces]
 
     def read(self, solver: cp_model.CpSolver) -> tuple[Ints, list[Starts]]:
-        """Each table's candidate, and its starts."""
+        """Reads from a solution each table's candidate, and the first ranks of its pieces."""
         picks = np.zeros(len(self.space.menu_of), dtype=np.int64)
         starts = list[Starts]([()] * len(picks))
         for menu, counts in self.by_menu.items():

@@ -1,4 +1,4 @@
-"""The most free memory on the fullest device, or on the fullest host of CPU ranks."""
+"""The "headroom" policy: most free memory on the fullest device, or host of CPU ranks."""
 
 from dataclasses import replace
 
@@ -26,7 +26,7 @@ class Headroom(Goal):
 
 
 def roomiest(variant: Variant, fastest: Solution, ceiling_ms: float, engine: Engine) -> Solution:
-    """Frees memory, and then wins back the part of the slowdown that bought nothing."""
+    """Maximises free memory within `ceiling_ms`, then speeds up without using that memory."""
     roomy = improved(variant.space, fastest, Headroom(ceiling_ms), engine)
     space = replace(variant.space, ranks=variant.space.ranks.keeping_free(roomy.spare_bytes))
     faster = improved(space, roomy, Goal(), engine.for_side_search())

@@ -1,4 +1,4 @@
-"""What a choice costs a replan, for a plan, for the local search and as a CP-SAT objective."""
+"""The cost of moving away from a previous plan: for a plan, the local search and CP-SAT."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -49,7 +49,7 @@ class MoveCosts:
         return replace(space, cost=cost, stake=kept / everything / (space.pieces * space.span))
 
     def most(self, table: int, candidate: Candidate) -> int:
-        """The cost if it finds none of its weights in place."""
+        """A candidate's cost if none of the table's weights are already on its ranks."""
         previous = self.previous
         change, is_new = 0, table not in previous.pasts
         if is_new or not previous.is_as_before(table, candidate):

@@ -14,7 +14,7 @@ from planner.problem.arrays import Ints
 class PreviousPlan(Resumption):
     @property
     def has_narrow_shards(self) -> bool:
-        """Whether it has widths that are offered only as a last resort."""
+        """Whether any table was split into columns narrower than `USUAL_NARROWEST`."""
         split = [past for past in self.pasts.values() if past.column_blocks > 1]
         return any(past.traits.dim // past.column_blocks < USUAL_NARROWEST for past in split)
 
@@ -22,7 +22,7 @@ class PreviousPlan(Resumption):
         return self.has_old_shape(table, candidate) and not self.cache_change(table, candidate)
 
     def has_old_shape(self, table: int, candidate: Candidate) -> bool:
-        """Whether it is as before, but perhaps for the size of its cache."""
+        """Whether the candidate has the table's old type, kernel and column blocks."""
         past = self.pasts.get(table)
         return (
             past is not None
@@ -40,7 +40,7 @@ class PreviousPlan(Resumption):
         return (candidate.load_factor or old) - old
 
     def needed_bytes(self, table: int, candidate: Candidate) -> int:
-        """Of the old weights, in all its shards. Rows that the table has gained move nowhere."""
+        """The bytes of old weights that the candidate's shards need. New rows do not count."""
         if (past := self.pasts.get(table)) is None:
             return 0
         now = self._traits[table]
@@ -49,7 +49,7 @@ class PreviousPlan(Resumption):
         return elements * now.element_bytes * copies
 
     def kept_bytes(self, table: int, candidate: Candidate) -> Ints:
-        """By site and block of columns: the weights that the block would find there."""
+        """By site and block of columns: the bytes of its weights that are already there."""
         world, span = self._problem.cluster.world_size, candidate.span
         kept = np.zeros((world // span, candidate.pieces), dtype=np.int64)
         past, now = self.pasts.get(table), self._traits[table]

@@ -1,4 +1,4 @@
-"""The fewest shards, then the fewest sharding types, then the fewest offloaded tables."""
+"""The "simple" policy: fewest shards, then fewest sharding types, then fewest offloaded tables."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -35,7 +35,7 @@ class Simple(Goal):
 
 
 def simplest(variant: Variant, fastest: Solution, ceiling_ms: float, engine: Engine) -> Solution:
-    """Simplifies the plan, and then wins back the part of the slowdown that bought nothing."""
+    """Finds the simplest plan within `ceiling_ms`, then speeds it up with the same shapes."""
     space, goal, tables = variant.space, Simple(ceiling_ms), len(fastest.candidates)
     offloaded = np.array([one.offloaded for one in space.candidates])
     space = replace(space, cost=(space.pieces * space.span + offloaded / tables / 10) / tables)

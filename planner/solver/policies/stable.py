@@ -1,4 +1,4 @@
-"""The fewest tables whose optimizer state is lost, and then the fewest bytes moved."""
+"""The "stable" policy: fewest tables that lose optimizer state, then fewest bytes moved."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -78,9 +78,12 @@ def closest(
     keeps_state: bool,
     engine: Engine,
 ) -> Solution:
-    """Searches from the previous plan and from the fastest, and then sends tables home."""
+    """The plan closest to the previous one within `ceiling_ms`.
+
+    It searches from both the previous plan and the fastest, and then moves tables back singly.
+    """
     costs, tables = MoveCosts(previous, keeps_state), len(fastest.candidates)
-    # Alike tables have unlike pasts.
+    # Each table needs its own menu, since alike tables were placed differently.
     space = costs.charged(variant.by_table().space)
     goal = Stable(ceiling_ms, costs, space.ranks.world, tables)
     search = Search(space, engine, goal, fastest)
