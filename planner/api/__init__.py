@@ -1,1 +1,1 @@
-"""What users hold: `plan()`, `Plan`, `Statistics` and `CpSatPlanner`. It imports nothing itself."""
+"""The public `plan()`, `Plan`, `Statistics` and `CpSatPlanner`. This file imports nothing."""

@@ -52,7 +52,7 @@ _REFUSED = {
 
 
 class CpSatPlanner(base.ShardingPlanner):
-    """Takes the arguments of `EmbeddingShardingPlanner` in their order.
+    """Replaces torchrec's `EmbeddingShardingPlanner`, and takes its arguments in their order.
 
     It reads `enumerator`, warns of the parts of torchrec's search that it ignores, and refuses
     `callbacks` and `plan_loader`.
@@ -154,7 +154,7 @@ class CpSatPlanner(base.ShardingPlanner):
         self.result: Plan | None = None
 
     def plan(self, module: Any, sharders: Sequence[Any] | None = None) -> Any:
-        """A `ShardingPlan`. The same input gives the same plan in every process."""
+        """Returns the module's `ShardingPlan`, the same in every process for the same input."""
         self.result, self._module = None, module
         with as_planner_errors():
             return self._finish(self._solve(module, sharders, warn), module, sharders)
@@ -185,7 +185,7 @@ class CpSatPlanner(base.ShardingPlanner):
         """None, which tells torchrec's planner executor that no `ShardingOption`s were listed."""
 
     def _through_subclass(self, module: Any, sharders: Sequence[Any] | None, group: Any) -> Any:
-        """torchrec's `collective_plan` calls `plan`, and subclasses count on that."""
+        """Calls a subclass's `plan` on the first rank, as torchrec's `collective_plan` does."""
         given = base.get_default_sharders() if sharders is None else sharders
         found, made = from_first_rank(group, lambda: (self.plan(module, given), self.result))
         self.result = made and Plan(made._result, sharders_in_use(module, sharders))

@@ -28,7 +28,7 @@ class _Trial(NamedTuple):
 
     option: ReplicaOption
     result: Result | None = None
-    # Those of its warnings that the user hears if it is returned.
+    # The warnings to issue if this plan is the one returned.
     spoken: Sequence[str] = ()
 
 
@@ -43,7 +43,7 @@ def solve_grouped(
     warn: Callable[[str], None] | None,
     deadline: float,
 ) -> Result:
-    """Plans the whole job's `problem`, for the best of the groupings that `request` leaves open.
+    """Plans the whole job with the best way to group its ranks that `request` allows.
 
     All searches end by the one `deadline`. The rest is as in `solve_problem`.
     """
@@ -76,7 +76,10 @@ def solve_grouped(
 
 
 def _with_previous_layout(request: ReplicaRequest | None, previous: Any) -> ReplicaRequest | None:
-    """The request with the layout of the previous plan, if it leaves that open for its replicas."""
+    """The request with the previous plan's layout filled in.
+
+    Returns None unless it asks for the same number of replicas, and names no layout.
+    """
     was = previous.problem.cluster.replication if isinstance(previous, Result) else None
     if request and was and (request.replicas, request.layout) == (was.count, None):
         return request._replace(layout=was.layout)
@@ -95,12 +98,12 @@ class _Choice:
     ) -> None:
         self._groups, self._options = groups, options
         self._warnings, self._progress = tuple(warnings), progress
-        # By the index of the grouping. One that time left undecided has none.
+        # By the index of the grouping. One is missing if time ran out before it was decided.
         self._trials: dict[int, _Trial] = {}
         self._cut_short = False
 
     def search(self, end: float, deadline: float) -> None:
-        """Finds a first plan for each, and searches in full those whose bound could still win.
+        """Finds a first plan for each grouping, then searches in full those that could win.
 
         First plans get half of the time to `end`. Until there is one, they may run to `deadline`.
         """
@@ -111,7 +114,7 @@ class _Choice:
         for index in sorted(self._trials, key=lambda index: _cost(self._trials[index].option)):
             one = self._trials[index].option
             bound = one.model_copy(update={"synced_step_ms": one.lower_bound_ms})
-            # One group is what the others are judged by. Only finished searches rule others out,
+            # The unreplicated job is the baseline. Only finished searches rule others out,
             # since a first plan can have a shorter sync than the one that would be returned.
             if one.step_ms is not None and (one.replicas == 1 or _cost(bound) <= least):
                 self._try(index, self._options, end)

@@ -1,4 +1,4 @@
-"""The `Plan` that users hold. It only delegates."""
+"""The public `Plan` class, which delegates its work to other modules."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -55,7 +55,7 @@ class Plan:
 
     @property
     def lower_bound_ms(self) -> float:
-        """No plan from the same candidates has a lower `step_ms`."""
+        """A proven bound: no plan from the same candidates has a lower `step_ms`."""
         return self._proof.lower_bound_ms
 
     @property
@@ -69,7 +69,7 @@ class Plan:
 
     @property
     def world_size(self) -> int:
-        """Of the whole job. With `replicas`, frames and shards are those of one sharding group."""
+        """The ranks of the whole job. With `replicas`, frames show one sharding group."""
         return self._result.problem.cluster.job_world_size
 
     @property
@@ -78,7 +78,7 @@ class Plan:
 
     @property
     def objective(self) -> Objective:
-        """How ranks' times make `step_ms`."""
+        """How ranks' times add up to `step_ms`: "critical_path" or "slowest_rank"."""
         return self._result.problem.objective
 
     @property
@@ -95,7 +95,7 @@ class Plan:
 
     @property
     def replica_arguments(self) -> dict[str, Any]:
-        """What a `DMPCollection` of your own needs beside the plan of `to_torchrec()`."""
+        """The arguments that your own `DMPCollection` needs beside `to_torchrec()`'s plan."""
         return collection_arguments(self._result.problem.cluster)
 
     @property
@@ -118,7 +118,7 @@ class Plan:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for plans with the same inputs and placements."""
+        """A hash that is equal for plans with the same inputs and placements."""
         return fingerprint_of(self._result)
 
     @property
@@ -160,7 +160,7 @@ class Plan:
         return draw(self._result, self._usage, kind, ax)
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
-        """One self-contained page to explore the plan, also written to `path`."""
+        """Returns a self-contained page to explore the plan, also written to `path` if given."""
         from planner.explain.view import explained_parts
         from planner.report.explorer.markup import page_of, plan_explorer
         from planner.report.plots.pictures import pictures_of
@@ -195,7 +195,7 @@ class Plan:
         """What was chosen for a table, what each alternative costs, and what excludes the rest.
 
         `force`, a `Rule` or text such as `"row_wise:fused"`, plans the whole job again with that
-        for the table, and with column shards of exactly `width` if there is one.
+        choice for the table, and with column shards of exactly `width` if that is given.
         """
         from planner.explain.explanation import Explanation
         from planner.report.diff import Priced
@@ -289,7 +289,8 @@ class Plan:
     ) -> "Comparison[Plan]":
         """Gives the same job to torchrec's planner, and sets its plan beside this one.
 
-        Without `model`, the tables are built on the meta device. The last two go to torchrec.
+        Without `model`, the tables are built on the meta device. `timeout_seconds` and `proposer`
+        go to torchrec's planner.
         """
         self._require_training("compare_with_torchrec")
         from planner.audit.comparison import Comparison
@@ -340,7 +341,7 @@ class Plan:
     def to_parameter_constraints(self, *, details: bool = False) -> dict[str, Any]:
         """torchrec `ParameterConstraints` by table name, which fix each type and kernel.
 
-        `details` adds column widths, pooling factors and kernel settings. None can fix ranks.
+        `details` adds column widths, pooling factors and kernel settings. Ranks cannot be fixed.
         """
         from planner.runtime.parameter_constraints import export
 
@@ -355,7 +356,7 @@ class Plan:
         process_group: Any = None,
         data_parallel_wrapper: Any = None,
     ) -> Any:
-        """A `DistributedModelParallel`, which with `replicas` is a `DMPCollection`.
+        """Shards the model: a `DistributedModelParallel`, or with `replicas` a `DMPCollection`.
 
         Call it on every rank: all succeed or all raise. An inference plan needs no ranks, and
         returns the quantised model itself, with its collections sharded and their weights in them.
@@ -382,7 +383,7 @@ class Plan:
         )
 
     def make_optimizer(self, sharded: Any, dense: Callable[[list[Any]], Any] | None = None) -> Any:
-        """One optimizer for all of a sharded model.
+        """Builds one optimizer for all parameters of a sharded model.
 
         Data-parallel tables train like the fused ones. `dense` builds the optimizer of the rest,
         for example `lambda params: torch.optim.Adam(params, lr=1e-3)`. With `replicas`, its
@@ -464,5 +465,5 @@ class Plan:
         return hash(self.fingerprint)
 
     def __reduce__(self) -> tuple[Callable[[str], "Plan"], tuple[str]]:
-        """As its JSON, which every later release opens."""
+        """Pickles the plan as its JSON, which every later release can load."""
         return Plan.from_json, (self.to_json(),)

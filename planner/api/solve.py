@@ -151,7 +151,7 @@ def solve_job(
     diagnosed: bool = True,
     warn: Callable[[str], None] | None = None,
 ) -> Result:
-    """Unless `diagnosed`, an `InfeasibleError` comes at once, and holds only the limits."""
+    """Plans the job. Unless `diagnosed`, an `InfeasibleError` holds only the limits."""
     start, read = time.monotonic(), job.with_files_read()
     options = checked_options(read.options)
     keeps_state = True if read.keep_optimizer_state is None else read.keep_optimizer_state

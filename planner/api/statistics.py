@@ -1,4 +1,4 @@
-"""The `Statistics` that users hold. It only delegates."""
+"""The public `Statistics` class, which delegates its work to other modules."""
 
 import os
 import sys
@@ -31,7 +31,7 @@ class Statistics:
     def collect(
         cls, batches: Iterable[Any], tables: Any, *, max_batches: int | None = None
     ) -> "Statistics":
-        """Reads the batches once, and keeps about 200 KiB for each table.
+        """Measures pooling factors and skew in one pass, keeping about 200 KiB for each table.
 
         Args:
             batches: `KeyedJaggedTensor`s, or torchrec batches, dicts or tuples that hold them.
@@ -51,7 +51,7 @@ class Statistics:
 
     @property
     def features(self) -> "pd.DataFrame":
-        """`pooling_factor` is ids for each sample of the whole batch."""
+        """A row for each feature. `pooling_factor` is its ids per sample of the whole batch."""
         from planner.report.frames import Frame
 
         return Frame(
@@ -61,7 +61,10 @@ class Statistics:
 
     @property
     def tables(self) -> "pd.DataFrame":
-        """A miss rate is NaN where it would be extrapolated: past `known_share` of the rows."""
+        """A row for each table, with its skew and its miss rates at three cache sizes.
+
+        A miss rate is NaN where it would be extrapolated: past `known_share` of the rows.
+        """
         from planner.report.frames import Frame
 
         shares, rows = np.array(_SHOWN_PERCENTS) / 100, []
@@ -87,7 +90,7 @@ class Statistics:
 
     @classmethod
     def from_json(cls, text_or_path: str | bytes | os.PathLike[str]) -> "Statistics":
-        """Needs no torch."""
+        """Loads statistics that `to_json()` saved. It needs no torch."""
         return cls(recorded_of(text_or_path))
 
     def __eq__(self, other: object) -> bool:
