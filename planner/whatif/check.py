@@ -39,6 +39,8 @@ _NOTABLE_GROWTH = 1.2
 
 
 class Verdict(NamedTuple):
+    """The result of checking a saved plan: what changed, and why it no longer holds, if so."""
+
     hardware: str
     added: list[str]
     removed: list[str]
@@ -46,7 +48,7 @@ class Verdict(NamedTuple):
     changed: list[dict[str, Any]]
     # Every reason why the plan does not hold.
     faults: list[str]
-    # Both steps are added up by it, so that a change of objective is not taken for growth.
+    # Both steps are estimated under it, so that a change of objective is not taken for growth.
     objective: Objective
     planned_step_ms: float
     step_ms: float | None
@@ -85,7 +87,7 @@ class Verdict(NamedTuple):
 
 
 def verdict_of(result: Result, settings: Mapping[str, Any], slowdown: Any = None) -> Verdict:
-    """`settings` are arguments of `plan()`. Those that are absent are the plan's.
+    """Checks a saved plan under `settings`: arguments of `plan()` that override its own.
 
     With a `slowdown`, the plan also fails if its step has grown by more than that share.
     """
@@ -99,7 +101,7 @@ def verdict_of(result: Result, settings: Mapping[str, Any], slowdown: Any = None
         today = inventory_of(read.tables, sharders, saved.cluster.device)
         tables = [entry.table for entry in today.entries]
         warnings += [*read.warnings, *today.warnings]
-        # What a log holds.
+        # The settings that a log holds apply unless they are given.
         given = {n: v for n in _LOGGED if (v := getattr(read, n)) is not None} | given
     matched, added = _matched(saved.entries, tables)
     removed = [entry.label for index, entry in enumerate(saved.entries) if index not in matched]
@@ -179,7 +181,7 @@ def with_checkpoint(verdict: Verdict, result: Result, checkpoint: Former) -> Ver
 def _with_model(
     job: SavedJob, entries: Sequence[Entry], today: Inventory
 ) -> tuple[SavedJob, list[Entry]]:
-    """A model also says how its tables train, and how much its dense layers need."""
+    """Updates the job and its entries from a model: how tables train, and its dense bytes."""
     entries, reserve = list(entries), job.saved.reserve
     matches = matches_among([e.table for e in entries], [e.table for e in today.entries])
     for position, index in matches.items():
@@ -208,7 +210,7 @@ def _todays_problem(job: SavedJob, warnings: list[str]) -> Problem:
 def _matched(
     entries: Sequence[Entry], tables: Sequence[Table]
 ) -> tuple[dict[int, Table], list[Table]]:
-    """The tables by the index of their entry, and those that have none."""
+    """Matches tables to entries. Returns them by their entry's index, and the unmatched."""
     indices = matches_among([entry.table for entry in entries], tables)
     matched: dict[int, Table] = {}
     added = []

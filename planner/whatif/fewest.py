@@ -35,9 +35,9 @@ def fewest_devices(
     progress: bool = False,
     **plan_arguments: Any,
 ) -> Plan:
-    """The plan on the fewest ranks, among parts of one host and whole hosts.
+    """Finds the plan on the fewest ranks, trying parts of one host and then whole hosts.
 
-    Each smaller count is proven not to do, except those that a warning of the plan names.
+    Each smaller count is proven not to suffice, except those that a warning of the plan names.
 
     Args:
         tables_or_job: What `plan()` takes as tables, or a `Plan` or its file.
@@ -76,7 +76,7 @@ def fewest_devices(
         if progress:
             show_point(counted(count, "rank"), point)
         if point.plan and point.plan.step_ms <= target:
-            return _with_doubts(point.plan, _undecided(tried, target), job)
+            return _with_undecided_warning(point.plan, _undecided(tried, target), job)
         tried[count] = point
     raise _failure(tried, target, hardware_name(usable), narrowed is not None)
 
@@ -113,7 +113,7 @@ def _by_count(job: Arguments, most: int, global_batch_size: int | None) -> dict[
 
 
 def _use_without_offloading(job: Arguments) -> Any:
-    """None where the job cannot offload anyway."""
+    """The job's `use` without offloaded kernels, or None if it cannot offload anyway."""
     problem = job.prepared().problem
     pairs = problem.use.allowed() if problem.use else problem.cluster.supported_pairs()
     kept = [pair for pair in pairs if pair[1] not in OFFLOADED_KERNELS]
@@ -130,7 +130,7 @@ def _use_without_offloading(job: Arguments) -> Any:
 
 
 def _least_ranks(job: Arguments) -> float:
-    """Fewer devices cannot hold even the weights and their state, so they need no pricing."""
+    """A lower bound on the ranks, from the bytes of the weights and optimizer state alone."""
     problem = job.prepared().problem
     needed = sum(
         table.rows * table.dim * (table.element_bytes + STATE_BYTES * table.element_states)
@@ -166,7 +166,7 @@ def _undecided(tried: dict[int, Point], target: float) -> str:
     )
 
 
-def _with_doubts(made: Plan, undecided: str, job: Arguments) -> Plan:
+def _with_undecided_warning(made: Plan, undecided: str, job: Arguments) -> Plan:
     if not undecided:
         return made
     doubt = (

@@ -24,7 +24,7 @@ _Job = TypeVar("_Job", bound=Arguments)
 
 
 def job_of(given: Any, settings: Mapping[str, Any], caller: str) -> Arguments:
-    """`given` is what `plan()` takes as tables, a `Plan`, or a plan's JSON text or file."""
+    """Reads a job from what `plan()` takes as tables, a `Plan`, or a plan's JSON or file."""
     for name in settings:
         if name not in _SETTINGS:
             raise InputError(f"{caller} takes no {name!r}. {suggestion(name, _SETTINGS)}")
@@ -45,7 +45,7 @@ def job_of(given: Any, settings: Mapping[str, Any], caller: str) -> Arguments:
 
 
 def with_profiles(job: _Job) -> _Job:
-    """So that a file is read, and `auto` detected, only once."""
+    """Loads the job's hardware, so that a file is read, and `auto` detected, only once."""
     return job if job.hardware is None else replace(job, hardware=as_profiles(job.hardware))
 
 
@@ -56,7 +56,7 @@ def whole_number(what: str, value: Any, most: int = _MOST_SAMPLES) -> int:
 
 
 def with_batch_split(job: Arguments, global_batch_size: int | None) -> Arguments:
-    """Rounds up, so that no sample is left out."""
+    """Sets `batch_size` to a rank's share of the global batch, rounded up to lose no sample."""
     if global_batch_size is None:
         return job
     world = job.world_size or getattr(job.hardware, "world_size", None)

@@ -15,7 +15,10 @@ from planner.report.wording import format_ms
 
 
 class Point(NamedTuple):
-    """`status` is the plan's, or else `infeasible`, `unsupported` or `out_of_time`."""
+    """The outcome of planning one variant of a job.
+
+    `status` is the plan's, or else `infeasible`, `unsupported` or `out_of_time`.
+    """
 
     status: str
     plan: Plan | None = None
@@ -47,7 +50,7 @@ def refusal_of(job: Arguments) -> str | None:
 
 
 def first_usable(jobs: Iterable[Arguments]) -> Arguments:
-    """What refuses every one of the jobs is a mistake and no finding, so it is raised."""
+    """The first job whose inputs are valid. If none is, raises their most common error."""
     refusals: Counter[str] = Counter()
     for job in jobs:
         refusal = refusal_of(job)

@@ -1,4 +1,4 @@
-"""A finished plan as a job, with all that its model and sharders said, and without torch."""
+"""Turns a finished plan back into a job, with what its model and sharders said. Needs no torch."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -26,7 +26,10 @@ _ROUND_BYTES = 2**20
 
 @dataclass(frozen=True)
 class SavedJob(Arguments):
-    """`tables` are entries. Hardware, rules, `use` and reserve that are None are `saved`'s."""
+    """The arguments that plan a saved job again, with its entries as `tables`.
+
+    Hardware, rules, `use` and reserve that are None are taken from `saved`.
+    """
 
     saved: Problem = field(kw_only=True)
 
@@ -84,7 +87,7 @@ class SavedJob(Arguments):
 
     @property
     def devices_per_host(self) -> int:
-        """Raises where the plan does not say what another host would be like."""
+        """The ranks that a host can hold. Raises `InputError` if the plan's hosts differ."""
         was = self.saved.cluster
         if any(len(getattr(was, name)) > 1 for name in _LISTS):
             raise InputError(
@@ -145,7 +148,10 @@ class SavedJob(Arguments):
         return {keyed.key: keyed.rule for keyed in self.saved.rules} or merged
 
     def _saved_use(self, cluster: Cluster) -> Any:
-        """A plan spells its wildcards out, so all of its `use` narrows like one."""
+        """The plan's `use`, less what `cluster` cannot run. None if it was the default.
+
+        A plan stores its wildcards spelt out, so every pair is treated as if a wildcard gave it.
+        """
         use = self.saved.use
         if use is None or use == self.saved.cluster.default_use:
             return None
@@ -156,7 +162,7 @@ class SavedJob(Arguments):
         return use_of(pairs, use.mix_types, use.named_types()) if pairs else use
 
     def _guessed_reserve(self, problem: Problem, warnings: list[str]) -> Reserve:
-        """Formats 1 and 2 keep only bytes, from which this tells a default, share or size apart."""
+        """Infers a default, a share or a size from the bytes that formats 1 and 2 store."""
         saved = self.saved
         name, _ = compute_memory(saved.cluster)
         size, held = (getattr(saved.cluster, one)[0] for one in (name, f"reserved_{name}"))

@@ -110,7 +110,7 @@ def _variant(base: Arguments, values: dict[str, Any]) -> Arguments:
 
 
 def _distinct(names: list[str]) -> list[str]:
-    """Variants from `Profile.replace` share a name, and must not share a line of the plot."""
+    """Numbers repeated names (`Profile.replace` keeps one), so each gets its own plot line."""
     earlier = [names[:index].count(name) for index, name in enumerate(names)]
     return [f"{name} #{n + 1}" if n else name for name, n in zip(names, earlier, strict=True)]
 

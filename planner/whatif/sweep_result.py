@@ -1,4 +1,4 @@
-"""The `Sweep` that users hold."""
+"""The `Sweep` that `sweep()` returns."""
 
 import os
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ _SPARE = ("samples/s", "gap", "offloaded")
 
 
 class Sweep:
-    """From `sweep()`. Times and memory are estimates."""
+    """The plans and figures of each point of a `sweep()`. Times and memory are estimates."""
 
     def __init__(
         self, axes: Sequence[str], settings: Sequence[dict[str, Any]], points: Sequence[Point]
@@ -62,7 +62,7 @@ class Sweep:
 
     @property
     def plans(self) -> list[Plan | None]:
-        """By the index of `points`, with None where there is no plan."""
+        """Each point's plan, in the order of `points`, with None where there is none."""
         return [point.plan for point in self._points]
 
     def plot(self, y: str = "step_ms", *, x: str | None = None, ax: Any = None) -> Any:
@@ -79,7 +79,7 @@ class Sweep:
         write_spreadsheet(path, {"points": lambda: self.points.astype(numbers)}, "points")
 
     def to_dict(self) -> dict[str, Any]:
-        """All of it but the plans, ready for JSON."""
+        """The axes, the objective and `points`, ready for JSON. It holds no plans."""
         points = records_of(self.points)
         return {"over": list(self._axes), "objective": self._objective, "points": points}
 
