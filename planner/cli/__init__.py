@@ -72,7 +72,7 @@ def _root(
 
 
 def run(arguments: Sequence[str]) -> int:
-    """The exit code. It bypasses typer's own handling, which knows neither JSON nor our codes."""
+    """Runs a command and returns its exit code. typer's own handling has no JSON or our codes."""
     command = typer.main.get_command(app)
     try:
         with command.make_context("shardplan", list(arguments)) as context:

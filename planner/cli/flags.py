@@ -7,7 +7,7 @@ import typer
 
 
 def option(metavar: str, text: str, *names: str) -> Any:
-    """Without a metavar, `--help` would show a Python type."""
+    """A typer option with a metavar, without which `--help` would show a Python type."""
     return typer.Option(*names, metavar=metavar, help=text)
 
 

@@ -23,7 +23,7 @@ def shows_progress(asked: bool | None) -> bool:
 
 
 def check_plans(*paths: Path) -> None:
-    """Read as a plan, a job or tables would be called damaged."""
+    """Refuses a job or tables file given as a plan, which would else be reported as damaged."""
     from planner.io.job_flags import is_plan_file
 
     for path in paths:
@@ -34,7 +34,7 @@ def check_plans(*paths: Path) -> None:
 
 
 def check_outputs(inputs: list[Path], **by_flag: Path | None) -> None:
-    """Before any work, so that a mistake costs no time and no file."""
+    """Refuses bad output paths before any work, so that a mistake costs no time and no file."""
     from planner.io.job import Job
     from planner.io.job_flags import check_output
 
@@ -50,7 +50,7 @@ def check_outputs(inputs: list[Path], **by_flag: Path | None) -> None:
 
 
 def save_plot(path: Path, draw: Callable[[], Any]) -> None:
-    """`draw` returns one matplotlib axes, or an array of them."""
+    """Draws a plot to a file. `draw` returns one matplotlib axes, or an array of them."""
     import numpy as np
 
     from planner.io import atomic
@@ -60,7 +60,7 @@ def save_plot(path: Path, draw: Callable[[], Any]) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
+    """Converts a value to JSON's types. NaN and infinity become null."""
     if hasattr(value, "model_dump"):
         value = value.model_dump(mode="json", exclude_none=True)
     if isinstance(value, Mapping):
