@@ -1,1 +1,1 @@
-"""What the user gave, into a `Problem`."""
+"""Reads the user's arguments into a `Problem`."""

@@ -45,7 +45,7 @@ class Prepared(NamedTuple):
 
 @dataclass(frozen=True)
 class Arguments:
-    """None stands for an argument that was not given."""
+    """The arguments of `plan()`, with None for any that was not given."""
 
     tables: Any
     hardware: Any = None
@@ -78,7 +78,7 @@ class Arguments:
     drop_in: bool | None = None
 
     def with_files_read(self) -> "Arguments":
-        """With a file's tables, and a job file's or a log's settings where none are given."""
+        """A copy with `tables` read from its file. A job file or log fills unset arguments."""
         read = self
         if isinstance(self.tables, str | os.PathLike) and is_job_file(self.tables):
             job = read_job(self.tables)
@@ -158,7 +158,7 @@ class Arguments:
         raise InputError(f"objective {name!r:.60} is unknown. {suggestion(str(name), OBJECTIVES)}")
 
     def problem_on(self, cluster: Cluster, inventory: Inventory) -> Problem:
-        """The one way to a `Problem`, short of its reserve. It adds to the inventory's warnings."""
+        """Builds the `Problem`, without its reserve. It adds to the inventory's warnings."""
         problem = problem_of(
             inventory,
             cluster,
@@ -186,7 +186,7 @@ def checked_options(options: SolveOptions | None) -> SolveOptions:
 
 
 def entries_of(tables: Any) -> list[Entry]:
-    """Of anything that `plan()` takes as tables, with the features that a job's rules name."""
+    """Reads anything that `plan()` takes as tables into entries, with a job file's rules."""
     read = Arguments(tables).with_files_read()
     entries = inventory_of(read.tables, None, "cuda").entries
     if not entries:
@@ -234,7 +234,7 @@ def _entry(item: Any) -> Entry:
 
 
 def optimizer_of(given: Any) -> Optimizer | None:
-    """Takes a name, an optimizer class or an `EmbOptimType`."""
+    """The optimizer's name, from any spelling of it, an optimizer class or an `EmbOptimType`."""
     if given is None:
         return None
     spelling = str(getattr(given, "__name__", getattr(given, "name", given)))
@@ -246,5 +246,5 @@ def optimizer_of(given: Any) -> Optimizer | None:
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:
-    """Imports nothing: there can be an instance only if its module is already loaded."""
+    """`isinstance` without an import: an instance exists only if its module is loaded."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))

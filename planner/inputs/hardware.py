@@ -16,7 +16,7 @@ from planner.problem.problem import MOST_RANKS, Cluster
 def read_hardware(
     hardware: Any, world_size: int | None, local_world_size: int | None, warnings: list[str]
 ) -> Cluster:
-    """Adds to `warnings` what it had to assume."""
+    """Builds the `Cluster`, and adds to `warnings` what it had to assume."""
     for name, count in (("world_size", world_size), ("local_world_size", local_world_size)):
         valid = isinstance(count, Integral) and count is not True and 0 < int(count) <= MOST_RANKS
         if count is not None and not valid:
@@ -58,7 +58,7 @@ def read_hardware(
 
 
 def as_profiles(hardware: Any) -> Any:
-    """A `Profile` or a list of them. A torchrec `Topology` stays as it is."""
+    """Loads names and files as a `Profile` or a list of them. A `Topology` stays as it is."""
     if isinstance(hardware, list | tuple):
         return [one if isinstance(one, Profile) else load_profile(one) for one in hardware]
     known = isinstance(hardware, Profile) or hasattr(hardware, "compute_device")
@@ -79,7 +79,7 @@ def _from_topology(topology: Any, world_size: int | None, local_world_size: int 
 
 
 def _launched_world_size() -> int | None:
-    """A process group can exist only if the caller has imported torch."""
+    """The size of the running process group, or None. It does not import torch."""
     dist = sys.modules.get("torch.distributed")
     running = dist is not None and dist.is_available() and dist.is_initialized()
     return int(dist.get_world_size()) if dist and running else None

@@ -15,7 +15,7 @@ _SAME_DEVICE = 0.05
 
 
 def logged_arguments(log: PlannerLog, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments that the log adds to, where `given` has None for those that are open."""
+    """The arguments of `plan()` that come from a log. Settings fill only `given`'s Nones."""
     settings = {name: value for name, value in log.settings().items() if given[name] is None}
     if given["world_size"] not in (None, log.world_size):
         # Another cluster, whose hosts may differ too.
@@ -26,7 +26,11 @@ def logged_arguments(log: PlannerLog, given: Mapping[str, Any]) -> dict[str, Any
         **settings,
         "tables": [(row if logged else row._replace(optimizer=None)).entry() for row in log.rows],
         "constraints": _with_logged_rules(log, given["constraints"]),
-        "warnings": (*given["warnings"], *log.warnings, *_open_points(log, {**given, **settings})),
+        "warnings": (
+            *given["warnings"],
+            *log.warnings,
+            *_assumption_warnings(log, {**given, **settings}),
+        ),
     }
 
 
@@ -43,7 +47,7 @@ def _with_logged_rules(log: PlannerLog, given: Any) -> Any:
     return PlacedMapping(rules, places | getattr(given, "places", {}))
 
 
-def _open_points(log: PlannerLog, known: Mapping[str, Any]) -> Iterator[str]:
+def _assumption_warnings(log: PlannerLog, known: Mapping[str, Any]) -> Iterator[str]:
     if known["hardware"] is None:
         return
     if known["batch_size"] is None:

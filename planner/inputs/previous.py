@@ -20,7 +20,7 @@ from planner.verify.layout import layout_faults
 
 
 def read_previous(previous: Any) -> Result | Former | None:
-    """Reads any file or folder. A `Former` becomes a plan later, when there is a problem."""
+    """Reads `previous` in any form. A `Former` becomes a plan later, in `former_result`."""
     found = getattr(previous, "_result", previous)
     if found is None or isinstance(found, Result | Former):
         return found
@@ -55,7 +55,7 @@ def with_previous_read(policy: Policy, problem: Problem, warnings: list[str]) ->
 def former_result(
     former: Former, problem: Problem, warnings: list[str]
 ) -> tuple[Result, dict[str, list[str]]]:
-    """The old plan of the job's tables, and the labels of those that it lacks, by the cause."""
+    """Rebuilds the old plan for this job's tables. Also returns those it lacks, by cause."""
     keys = paired(former.tables, [(e.table.module, e.table.name) for e in problem.entries])
     if not keys:
         old, new = [qualified(*key) for key in former.tables], [e.label for e in problem.entries]
@@ -79,7 +79,7 @@ def former_result(
     if not kept:
         said = " ".join(f"{some_of(labels)}: {why}" for why, labels in lost.items())
         raise InputError(f"No table of {former.source} can be read. {said}")
-    warnings += [*former.warnings, *_doubts(problem, tables, former)]
+    warnings += [*former.warnings, *_state_warnings(problem, tables, former)]
     entries, placed = zip(*kept, strict=True)
     result = Result(
         problem=before.model_copy(update={"entries": entries}),
@@ -94,7 +94,7 @@ def former_result(
 
 
 def _old_cluster(former: Former, placements: Sequence[Placement], now: Cluster) -> Cluster:
-    """As far as the shards tell. Only its counts of ranks are read."""
+    """Infers the old cluster from the shards. Only its counts of ranks are meaningful."""
     world, local, highest = former.world_size or 0, former.local_world_size or 0, 0
     for one in placements:
         highest = max([highest, *one.ranks])
@@ -114,7 +114,7 @@ def _old_cluster(former: Former, placements: Sequence[Placement], now: Cluster) 
 def _past(
     old: FormerTable, entry: Entry, before: Problem, former: Former
 ) -> tuple[Entry, Placement] | str:
-    """The table as it was and where it lay, or why that cannot be told."""
+    """The table's old entry and placement, or a message if its shards make up no table."""
     table, optimizer, placement = entry.table, entry.optimizer, old.placement
     if old.shape:
         rows, dim = old.shape
@@ -144,7 +144,7 @@ def _past(
     return entry, placement
 
 
-def _doubts(
+def _state_warnings(
     problem: Problem, tables: dict[int, FormerTable | str], former: Former
 ) -> Iterator[str]:
     found: dict[str, list[str]] = {}
