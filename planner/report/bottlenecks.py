@@ -116,7 +116,7 @@ def _activity(usage: Usage, rank: int) -> str:
 
 
 def _dominant_type(result: Result, shares: Floats, whole: str) -> Iterator[str]:
-    """Many small shards of one type can outweigh the largest."""
+    """Names the costliest type, if its tables together take over twice the costliest table."""
     kinds = np.array([one.sharding_type for one in result.placements])
     kind = max(sorted(set(kinds)), key=lambda kind: shares[kinds == kind].sum())
     members = shares[(kinds == kind) & (shares > 0)]

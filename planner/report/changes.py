@@ -17,7 +17,7 @@ Kind = Literal["added", "removed", "resized", "resharded", "moved", "recached"]
 
 
 class Change(NamedTuple):
-    """`old` and `new` are the table's index in each plan, or None where it is not there."""
+    """How one table changed. `old` and `new` are its index in each plan, or None if absent."""
 
     kind: Kind
     old: int | None
@@ -26,7 +26,7 @@ class Change(NamedTuple):
 
 
 def changes_of(old: Result, new: Result) -> Iterator[Change]:
-    """In the order of `new`, and then the removed tables."""
+    """Yields the changed tables in the order of `new`, and then the removed ones."""
     matches = matching_tables(old.problem, new.problem)
     for index in range(len(new.placements)):
         if index not in matches:
@@ -63,7 +63,7 @@ def _change(old: Result, old_index: int, new: Result, new_index: int) -> Change 
 
 
 def load_factor_of(result: Result, index: int) -> float:
-    """The solver's choice, or else the table's own."""
+    """A table's cache load factor: the solver's choice, or else the table's own."""
     alone = result.problem.model_copy(update={"entries": (result.problem.entries[index],)})
     return result.placements[index].load_factor or traits_of(alone)[0].load_factor
 

@@ -54,9 +54,10 @@ class Priced(NamedTuple):
 
 
 class Diff:
-    """From `old.diff(new)`. Times and memory are estimates, and changes are new less old.
+    """What changes between two plans, from `old.diff(new)`.
 
-    Plans that were made for different objectives are both priced by the critical path.
+    Times and memory are estimates, and changes are new minus old. Plans that were made for
+    different objectives are both priced by the critical path.
     """
 
     def __init__(self, old: Priced, new: Priced) -> None:
@@ -71,7 +72,7 @@ class Diff:
 
     @property
     def objective(self) -> Objective:
-        """The sum by which both steps are estimated."""
+        """The objective by which both plans' steps are estimated."""
         return self._new.result.problem.objective
 
     @property
@@ -109,7 +110,7 @@ class Diff:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """All of it, ready for JSON."""
+        """The whole diff, ready for JSON."""
         return {
             "moved_bytes": self.moved_bytes,
             "objective": self.objective,
@@ -123,7 +124,7 @@ class Diff:
         }
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
-        """One self-contained page to explore both plans, also written to `path`."""
+        """Returns a self-contained page to explore both plans, also written to `path` if given."""
         return atomic.saved(page_of(self._view().title, self._repr_html_()), path)
 
     def __repr__(self) -> str:
@@ -157,7 +158,7 @@ class Diff:
 
 
 def _figures(result: Result, usage: Usage) -> dict[str, float]:
-    """Of the whole job, with all its replicas."""
+    """The time and memory figures that a diff compares, with totals over all replicas."""
     cluster = result.problem.cluster
     return {
         "world_size": cluster.job_world_size,

@@ -66,7 +66,7 @@ def _compared(name: str, old: float, new: float) -> list[str]:
 
 
 def _described(old: Result, new: Result, change: Change) -> list[str]:
-    """To stay narrow, it gives the size or the kernel only where that is what changed."""
+    """A changed table's row. To stay narrow, it shows size or kernel only if that changed."""
     sides = [(old, change.old), (new, change.new)]
     found = [(r.problem.entries[i], r.placements[i]) for r, i in sides if i is not None]
     kernels = {placement.compute_kernel.replace("dense", "fused") for _, placement in found}

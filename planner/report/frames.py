@@ -45,7 +45,7 @@ class Frame(pd.DataFrame):
             return self._as_shown()._repr_html_()
 
     def _as_shown(self) -> Any:
-        """pandas would print control characters, and cut two long names to the same start."""
+        """A copy to display, with control characters escaped and long names cut but distinct."""
         labels = (self.index, *(column for _, column in self.items()))
         words = (one for values in labels if values.dtype.kind == "O" for one in values.tolist())
         texts = list(dict.fromkeys(one for one in words if isinstance(one, str)))
@@ -95,7 +95,7 @@ def tables_frame(result: Result, usage: Usage) -> pd.DataFrame:
 
 
 def ranks_frame(result: Result, usage: Usage) -> pd.DataFrame:
-    """`step_ms` is a rank's own work. With `waiting_ms`, it makes the plan's step."""
+    """A row for each rank. Its `step_ms` (own work) plus `waiting_ms` is the plan's step."""
     cluster = result.problem.cluster
     ranks = np.arange(cluster.world_size)
     sums = {name: usage.by_rank(cost).astype(cost.dtype) for name, cost in _costs(usage).items()}
@@ -163,7 +163,10 @@ def _choices(result: Result) -> pd.DataFrame:
 
 
 def _traffic(usage: Usage) -> dict[str, Floats]:
-    """Only for a plan with statistics of skew. NaN stands for no cache, or for no curve."""
+    """Each shard's ids, load factor and miss rates. Empty without statistics of skew.
+
+    NaN stands for no cache, or for no miss-rate curve.
+    """
     kinds, kind_of = usage.kinds, usage.kind_of
     if not any(table.skew for table in kinds.traits):
         return {}
@@ -200,7 +203,7 @@ def _costs(usage: Usage) -> dict[str, Floats | Ints]:
 
 
 def rules_frame(result: Result) -> pd.DataFrame:
-    """`set_by` is the rule's key. It is missing in plans that were stored without the keys."""
+    """A row for each field that a rule sets. `set_by` is the rule's key, if the plan kept it."""
     problem = result.problem
     rows = [
         (entry.table.module, entry.table.name, field, value, keyed.key if keyed else None)

@@ -30,7 +30,7 @@ _STYLE = """
 
 
 def as_html(view: View, more: str = "") -> str:
-    """`more` is markup that follows the view."""
+    """Renders a view as HTML, followed by the markup `more`."""
     facts = [f"<p><b>{escaped(label)}:</b> {escaped(text)}</p>" for label, text in view.facts]
     parts = [part_as_html(part) for part in view.filled_parts()]
     return styled("\n".join([f"<h3>{escaped(view.title)}</h3>", *facts, *parts, more]))

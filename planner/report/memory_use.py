@@ -15,7 +15,7 @@ Memory = Literal["device", "host"]
 
 
 class Pools(NamedTuple):
-    """Bytes, with one item for each rank's device or for each host."""
+    """The bytes used, reserved and installed, on each rank's device or on each host."""
 
     memory: Memory
     used: Ints
@@ -30,7 +30,7 @@ class Pools(NamedTuple):
 
     @property
     def free(self) -> Ints:
-        """Negative where the plan overflows."""
+        """The bytes left after the reserve and the plan. Negative where the plan overflows."""
         return self.capacity - self.reserved - self.used
 
     @property

@@ -80,7 +80,7 @@ def phase_times(result: Result, usage: Usage) -> list[PhaseTime]:
 
 
 def _collection_names(result: Result, usage: Usage) -> dict[Hashable, str]:
-    """A collection goes by its module. Without one, it goes by what its tables return."""
+    """Names each collection after its module or, without one, after what its tables return."""
     names: dict[Hashable, str] = {}
     for entry, table in zip(result.problem.entries, usage.kinds.traits, strict=True):
         if table.collection not in names:
@@ -92,7 +92,7 @@ def _collection_names(result: Result, usage: Usage) -> dict[Hashable, str]:
 
 
 def phases_listing(result: Result, usage: Usage) -> Listing:
-    """The longest phases. It is empty under "slowest_rank", which has only one."""
+    """Lists the longest phases. Empty under "slowest_rank", which has only one."""
     phases = phase_times(result, usage) if result.problem.objective == "critical_path" else []
     phases.sort(key=lambda phase: -phase.ms)
     step_ms, rest = usage.step_ms, phases[_MOST_LISTED:]

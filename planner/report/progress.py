@@ -16,7 +16,7 @@ _SECONDS_BETWEEN_LOG_LINES = 5.0
 
 
 class Progress:
-    """Unless `shown`, it writes nothing. The last thing said stays when its `with` block ends."""
+    """A status line that is written only if `shown`. Its last text stays after the `with`."""
 
     def __init__(self, shown: bool) -> None:
         in_notebook = type(sys.stdout).__module__.startswith("ipykernel")
@@ -34,7 +34,7 @@ class Progress:
             self._write()
 
     def say_figures(self, cost_ms: float, bound_ms: float) -> None:
-        """Of a search: its best plan so far, and its bound."""
+        """Shows a search's best step so far, its bound and the gap."""
         if self._shown and cost_ms == math.inf:
             self.say("no plan yet")
         elif self._shown:
@@ -43,7 +43,7 @@ class Progress:
             self.say(f"estimated step {cost_ms:.4g} ms, bound {bound_ms:.4g} ms, gap {gap:.2%}")
 
     def keep(self, text: str) -> None:
-        """A line of its own, which nothing overwrites."""
+        """Prints a line of its own, which nothing overwrites."""
         if self._shown:
             print(printable(f"shardplan: {text}"), file=self._stream, flush=True)
 

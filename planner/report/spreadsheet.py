@@ -102,7 +102,7 @@ def _text_cell(sheet: Any, text: str) -> Any:
 
 
 def _with_text(frame: pd.DataFrame, mark: Callable[[str], str]) -> pd.DataFrame:
-    """Every column that is not numeric, as printable text that `mark` has seen."""
+    """Turns every non-numeric column into printable text, and passes that through `mark`."""
     texts = {}
     for name in frame.select_dtypes(exclude=["number", "bool"]):
         # Rules have values of any type, some of which cannot be hashed.

@@ -17,7 +17,7 @@ class Bullets(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """`aligns` has `<` or `>` for each column. In text, the first column gives way to the rest."""
+    """A table, with `<` or `>` in `aligns` for each column. Text narrows column 0 first."""
 
     heading: str
     header: Sequence[str]
@@ -29,7 +29,7 @@ class Listing(NamedTuple):
 
 
 class View(NamedTuple):
-    """Parts without items or rows are left out."""
+    """A report: a title, facts, and parts. Parts without items or rows are not shown."""
 
     title: str
     # Pairs of a label and its text.

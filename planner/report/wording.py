@@ -31,14 +31,14 @@ def width_of(text: str) -> int:
 
 
 def shortened(text: str, width: int) -> str:
-    """Printable, and cut to `width` columns. It keeps more of the end than of the start."""
+    """Escapes text and cuts it to `width` columns, keeping more of its end than its start."""
     return shortened_apart([text], width)[0]
 
 
 def shortened_apart(
     texts: Sequence[str], width: int, spelt: Callable[[str], str] = printable
 ) -> list[str]:
-    """Cuts each to `width` columns, so that texts which differ still do.
+    """Cuts each text to `width` columns, in such a way that different texts stay different.
 
     `spelt` writes out one character, and what it returns is kept or dropped whole.
     """
@@ -61,7 +61,7 @@ def _clashes(cut: dict[str, str]) -> list[list[str]]:
 
 
 def _cut(chars: list[str], width: int, start: int = 0) -> str:
-    """Keeps the end, and a third of the room for what lies at `start`."""
+    """Cuts text to `width`, keeping its end and, in a third of the room, the part at `start`."""
     if width_of("".join(chars)) <= width:
         return "".join(chars)
     start = max(0, start - _CONTEXT)
@@ -100,7 +100,7 @@ def choice_of(placement: Placement) -> str:
 
 
 def in_shorthand(pairs: Collection[Pair]) -> Iterator[str]:
-    """The shortest shorthand. Spelt out in full, it is one word that is wider than a line."""
+    """Writes the pairs in their shortest shorthand, as the full form can overflow a line."""
     for text in spelt_out(pairs):
         types, kernels = text.split(":")
         if types == _SHARDED_TYPES:
@@ -110,7 +110,7 @@ def in_shorthand(pairs: Collection[Pair]) -> Iterator[str]:
 
 
 def ranges(ranks: Sequence[int], width: float = math.inf) -> str:
-    """Such as `0-3,8`, or else how many ranks they are, if that is wider than `width`."""
+    """Writes ranks as `0-3,8`, or as their count if that would be wider than `width`."""
     if len(ranks) > 1 and tuple(ranks) == tuple(range(ranks[0], ranks[0] + len(ranks))):
         return f"{ranks[0]}-{ranks[-1]}"
     runs = [

@@ -36,7 +36,10 @@ _TIMES = {
 def data_of(
     plans: Mapping[str, tuple[Result, Usage]], explained: Sequence[Parts]
 ) -> dict[str, Any]:
-    """Each of `rows` has a table's index in each plan, or None, and what changes between them."""
+    """The explorer's data. Each of `rows` has a table's index in each plan, and its change.
+
+    The index is None in a plan that lacks the table.
+    """
     results = [result for result, _ in plans.values()]
     return {
         "plans": [{"name": name, **_plan(*plan, not explained)} for name, plan in plans.items()],

@@ -48,7 +48,10 @@ def explorer_of(
     plans: Mapping[str, tuple[Result, Usage]],
     explained: Sequence[Parts] = (),
 ) -> str:
-    """`plans` are one, or an old and a new one, by name. `listings` show only without scripts."""
+    """The explorer's HTML for one plan, or for an old and a new one, by name.
+
+    `listings` show only where scripts cannot run.
+    """
     data = json.dumps(data_of(plans, explained), separators=(",", ":"), allow_nan=False)
     # No name can then end the element, or open a comment in it.
     data = data.replace("<", "\\u003c")
@@ -64,13 +67,13 @@ def explorer_of(
 
 
 def page_of(title: str, body: str) -> str:
-    """It needs no other file and no network, and may run no script but the explorer's."""
+    """A whole HTML page that needs no other file or network, and runs only our script."""
     digest = base64.b64encode(hashlib.sha256(_script().encode()).digest()).decode()
     return _PAGE.format(title=escaped(title), body=body, hash=digest, style=_file("page.css"))
 
 
 def _script() -> str:
-    """In a function, because a notebook runs it once for each output."""
+    """The explorer's script, wrapped in a function since a notebook runs it for each output."""
     return '(() => {\n"use strict";\n' + "\n".join(map(_file, _SCRIPTS)) + "})();"
 
 

@@ -25,7 +25,7 @@ PLOTS: dict[str, Callable[[Result, Usage, Axes], Axes]] = {
 
 
 def draw(result: Result, usage: Usage, kind: str | None, ax: Any) -> Any:
-    """The axes of one kind of plot, or an array of the axes of all."""
+    """Draws one kind of plot and returns its axes, or all kinds and an array of theirs."""
     if kind is not None and kind not in list(PLOTS):
         raise InputError(f"plot: there is no plot {kind!r:.60}. {suggestion(str(kind), PLOTS)}")
     kinds = [kind] if kind else list(PLOTS)
@@ -44,7 +44,7 @@ def draw(result: Result, usage: Usage, kind: str | None, ax: Any) -> Any:
 
 
 def height_of(kind: str, result: Result) -> float:
-    """In inches."""
+    """The height of a plot, in inches."""
     return max(2.6, 1 + 0.16 * min(len(result.placements), MOST_ROWS) * (kind == "map"))
 
 
@@ -56,7 +56,7 @@ def _new_axes(heights: list[float]) -> Any:
 
 
 def image_of(draw: Callable[[], Any], file_format: str) -> bytes:
-    """`draw` returns axes on a new figure."""
+    """Renders a plot to bytes and closes it. `draw` returns axes on a new figure."""
     matplotlib.use("agg")
     from matplotlib import pyplot
 

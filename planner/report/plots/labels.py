@@ -11,7 +11,7 @@ from planner.report.wording import printable, shortened_apart
 
 
 def labels_of(names: Sequence[str], width: int = 28) -> list[str]:
-    """Escapes what no installed font can draw. Draw them with `lettering_for`."""
+    """Short, distinct labels, escaped where no font has a character. Use `lettering_for`."""
     return shortened_apart(names, width, _spelt)
 
 

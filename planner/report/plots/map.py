@@ -59,7 +59,10 @@ def plot_map(result: Result, usage: Usage, ax: Axes) -> Axes:
 
 
 def _rows(result: Result, usage: Usage) -> tuple[list[str], Ints]:
-    """The tables that weigh most on one rank get a row each. The rest share one for each type."""
+    """The map's row labels, and each table's row.
+
+    The tables that take longest on one rank get a row each. The rest share one for each type.
+    """
     count = len(result.placements)
     cells, cell_of_shard = np.unique(
         usage.tables * usage.world_size + usage.ranks, return_inverse=True

@@ -33,7 +33,7 @@ def edges_of(count: int) -> Floats:
 def stack(
     ax: Axes, layers: Mapping[str, Floats], colours: Mapping[str, str], floor: float = 0.0
 ) -> None:
-    """One bar for each item, or one outline where gaps between bars would only shimmer."""
+    """Draws stacked bars, or filled steps where gaps between many bars would shimmer."""
     count = len(next(iter(layers.values())))
     bottom = np.full(count, floor)
     for name, heights in layers.items():

@@ -81,7 +81,7 @@ def plot_sweep(points: pd.DataFrame, axes: Sequence[str], y: str, x: str | None,
 
 
 def _label_ticks(ax: Axes, labels: list[str], numeric: bool) -> None:
-    """Where they would collide, numbers are thinned out and names are slanted."""
+    """Labels the x axis. Where labels would collide, it thins numbers and slants names."""
     crowding = -(-len(labels) * (max(map(len, labels)) + 2) // _MOST_TICK_CHARACTERS)
     step = crowding if numeric else 1
     slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if crowding > step else {}
