@@ -1,4 +1,4 @@
-"""Our other two packages have common names, so a user's own module can hide them."""
+"""Detects a user's module that hides our packages `constraints` or `hardware_profiles`."""
 
 from importlib.util import find_spec
 from pathlib import Path

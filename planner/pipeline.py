@@ -46,10 +46,11 @@ def solve_problem(
     deadline: float | None = None,
     parameters: Parameters = DEFAULT_PARAMETERS,
 ) -> Result:
-    """`warnings` are the warnings that reading the inputs gave. `warn` hears all but remarks.
+    """Plans a problem under a policy, verifies the plan, and returns it with its warnings.
 
-    Without `origins`, an `InfeasibleError` comes at once, and holds only the limits. `width`
-    has a table's index, and the width that its shards must have. The search ends by
+    `warnings` are those from reading the inputs. `warn` is called with every warning that is not a
+    `Remark`. Without `origins`, an `InfeasibleError` is not diagnosed, and holds only the limits.
+    `width` has a table's index, and the width that its shards must have. The search ends by
     `deadline`, on the clock of `time.monotonic()`, which defaults to `time_limit` from now.
     """
     engine, start = Engine(options, progress, parameters, deadline), time.perf_counter()
