@@ -4,14 +4,14 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from constraints.errors import InfeasibleError, InputError, TimeLimitError
 from planner.cost.usage import usage_of
 from planner.inputs.previous import with_previous_read
 from planner.pipeline import cut_short_warning, solve_problem
 from planner.problem.build import Origins
-from planner.problem.options import Policy, SolveOptions
+from planner.problem.options import ANY_GAP, Policy, SolveOptions
 from planner.problem.problem import Problem
 from planner.problem.replicas import ReplicaRequest, groupings_of
 from planner.problem.result import ReplicaOption, Result
@@ -19,8 +19,6 @@ from planner.problem.traits import traits_of
 
 # Replicas change training, so "auto" takes them only for a gain beyond the cost model's error.
 _LEAST_GAIN = 0.1
-# With this gap the search stops at its first plan and bound.
-_ANY_GAP = 0.99
 
 
 class _Trial(NamedTuple):
@@ -48,7 +46,10 @@ def solve_grouped(
     All searches end by the one `deadline`. The rest is as in `solve_problem`.
     """
     # Another layout would move nearly every shard, so it is only for a job that needs it.
-    if kept := _with_previous_layout(request, policy.previous):
+    was = (
+        policy.previous.problem.cluster.replication if isinstance(policy.previous, Result) else None
+    )
+    if request and was and (kept := request.keeping(was)):
         with suppress(InputError, InfeasibleError):
             return solve_grouped(
                 problem, kept, options, warnings, progress, policy, None, warn, deadline
@@ -75,17 +76,6 @@ def solve_grouped(
     return result.model_copy(update={"replica_options": tried})
 
 
-def _with_previous_layout(request: ReplicaRequest | None, previous: Any) -> ReplicaRequest | None:
-    """The request with the previous plan's layout filled in.
-
-    Returns None unless it asks for the same number of replicas, and names no layout.
-    """
-    was = previous.problem.cluster.replication if isinstance(previous, Result) else None
-    if request and was and (request.replicas, request.layout) == (was.count, None):
-        return request._replace(layout=was.layout)
-    return None
-
-
 class _Choice:
     """Searches for each grouping's fastest plan, for as long as there is time."""
 
@@ -107,7 +97,7 @@ class _Choice:
 
         First plans get half of the time to `end`. Until there is one, they may run to `deadline`.
         """
-        hasty, halfway = self._options.model_copy(update={"gap": _ANY_GAP}), _halfway_to(end)
+        hasty, halfway = self._options.model_copy(update={"gap": ANY_GAP}), _halfway_to(end)
         for index in range(len(self._groups)):
             self._try(index, hasty, halfway if self.best() else deadline)
         least = math.inf

@@ -11,7 +11,7 @@ from constraints.warning import warn, warn_here
 from planner.api.grouping import solve_grouped
 from planner.api.plan import Plan
 from planner.api.statistics import Statistics
-from planner.inputs.arguments import Arguments, checked_options
+from planner.inputs.arguments import PUBLIC_ARGUMENTS, Arguments, checked_options
 from planner.inputs.previous import read_previous
 from planner.problem.options import SolveOptions, policy_of, slowdown_warnings
 from planner.problem.result import Result
@@ -102,39 +102,13 @@ def plan(
         InfeasibleError: No valid plan exists.
         TimeLimitError: Time ran out before any plan was found.
     """
-
-    arguments = Arguments(
-        tables=tables,
-        hardware=hardware,
-        batch_size=batch_size,
-        world_size=world_size,
-        local_world_size=local_world_size,
-        optimizer=optimizer,
-        constraints=constraints,
-        use=use,
-        sharders=sharders,
-        policy=policy,
-        slowdown=slowdown,
-        previous=previous,
-        keep_optimizer_state=keep_optimizer_state,
-        statistics=statistics,
-        reserve=reserve,
-        pipeline=pipeline,
-        variable_batch=variable_batch,
-        cost_model=cost_model,
-        objective=objective,
-        mode=mode,
-        replicas=replicas,
-        sync_every=sync_every,
-        replica_layout=replica_layout,
-        options=options,
-    )
+    given = {name: value for name, value in locals().items() if name in PUBLIC_ARGUMENTS}
+    arguments = Arguments(**given)
     if process_group is None:
         try:
             return Plan(solve_job(arguments, progress, warn=warn), sharders)
         except InfeasibleError as error:
-            given = vars(arguments).items()
-            error.job = {n: value for n, value in given if value is not None and n != "warnings"}
+            error.job = {name: value for name, value in given.items() if value is not None}
             raise
     from planner.runtime.collective import from_first_rank, group_or_world
 

@@ -73,7 +73,7 @@ def _reserve_overflows(cluster: Cluster) -> Iterator[Conflict]:
         yield Conflict(
             f"The reserve alone takes {format_size(held)} of a {unit} with {format_size(size)}: "
             f"{format_size(held - size)} short before any table is placed. By default it holds "
-            "6 copies of the dense parameters and 20 batches of ids.",
+            "the dense parameters and a batch of ids, in training 6 and 20 times.",
             missing_bytes=held - size,
         )
 

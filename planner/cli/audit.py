@@ -1,31 +1,31 @@
 """`shardplan audit`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from constraints.errors import InputError
 from planner.cli import flags
 from planner.cli.output import check_outputs, print_json, shows_progress
 
+# A logged plan is one group's, and is compared with the fastest.
+_FLAGS = (
+    *("hardware", "optimizer", "world_size", "local_world_size", "batch_size", "reserve"),
+    *("pipeline", "variable_batch", "cost_model", "objective", "use", "rule", "statistics"),
+    *("time_limit", "effort"),
+)
 
+
+@flags.of_a_job(
+    _FLAGS,
+    optimizer=Annotated[str | None, flags.option("NAME", "The tables' optimizer.")],
+    world_size=Annotated[int | None, flags.option("N", "Ranks. Default: the log's.")],
+    batch_size=Annotated[int | None, flags.option("N", "Per rank. Default: the log's.")],
+    reserve=Annotated[str | None, flags.option("AMOUNT", "As 20% or 12GiB. Default: the log's.")],
+)
 def audit(
     log: Annotated[Path, flags.argument("LOG", "A job's output, with its Planner Statistics.")],
-    hardware: flags.Hardware = None,
-    optimizer: Annotated[str | None, flags.option("NAME", "That of the tables.")] = None,
-    world_size: Annotated[int | None, flags.option("N", "Ranks. Default: the log's.")] = None,
-    local_world_size: flags.LocalWorldSize = None,
-    batch_size: Annotated[int | None, flags.option("N", "Per rank. Default: the log's.")] = None,
-    reserve: Annotated[
-        str | None, flags.option("AMOUNT", "As 20% or 12GiB. Default: the log's.")
-    ] = None,
-    pipeline: flags.Pipeline = None,
-    cost_model: flags.CostModel = None,
-    objective: flags.Objective = None,
-    use: flags.Use = None,
-    rule: flags.Rules = None,
-    statistics: flags.Statistics = None,
-    time_limit: flags.TimeLimit = None,
-    effort: flags.Effort = None,
+    *,
+    settings: dict[str, Any],
     progress: flags.Progress = None,
     output: Annotated[
         Path | None, flags.option("FILE", "Write shardplan's plan as JSON.", "--output", "-o")
@@ -47,23 +47,7 @@ def audit(
     from planner.io.planner_log import read_log
 
     logged = read_log(log)
-    job = job_with_flags(
-        None,
-        needed=(),
-        hardware=hardware,
-        use=use,
-        rules=rule,
-        options={"time_limit": time_limit, "effort": effort},
-        world_size=world_size,
-        local_world_size=local_world_size,
-        batch_size=batch_size,
-        optimizer=optimizer,
-        reserve=reserve,
-        pipeline=pipeline,
-        cost_model=cost_model,
-        objective=objective,
-        statistics=statistics,
-    )
+    job = job_with_flags(None, needed=(), **settings)
     # Whether a plan overflows depends on each of these.
     needed = ["hardware", "optimizer", "world_size", "batch_size"]
     if logged.stated.get("mode") == "inference" or all(row.optimizer for row in logged.rows):

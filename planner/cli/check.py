@@ -1,7 +1,7 @@
 """`shardplan check`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -10,26 +10,30 @@ from planner.cli import flags
 from planner.cli.failure import DOES_NOT_HOLD
 from planner.cli.output import check_plans, print_json
 
+# What decides whether a plan is valid, and its step. The rest only steers a search.
+_FLAGS = (
+    *("hardware", "world_size", "local_world_size", "optimizer", "batch_size", "reserve"),
+    *("pipeline", "variable_batch", "cost_model", "objective", "statistics"),
+)
 
+
+@flags.of_a_job(
+    _FLAGS,
+    local_world_size=Annotated[int | None, flags.option("N", "Ranks per host.")],
+    optimizer=Annotated[str | None, flags.option("NAME", "The tables' optimizer.")],
+    batch_size=Annotated[int | None, flags.option("N", "Samples per rank.")],
+    reserve=Annotated[
+        str | None, flags.option("AMOUNT", "Memory kept for all but the tables, as 20% or 12GiB.")
+    ],
+)
 def check(
     file: flags.PlanFile,
     against: Annotated[
         Path | None,
         flags.argument("FILE", "Today's job, tables, log, package.module:factory or checkpoint."),
     ] = None,
-    hardware: flags.Hardware = None,
-    world_size: flags.WorldSize = None,
-    local_world_size: Annotated[int | None, flags.option("N", "Ranks per host.")] = None,
-    optimizer: Annotated[str | None, flags.option("NAME", "That of the tables.")] = None,
-    batch_size: Annotated[int | None, flags.option("N", "Samples per rank.")] = None,
-    reserve: Annotated[
-        str | None, flags.option("AMOUNT", "Memory kept for all but the tables, as 20% or 12GiB.")
-    ] = None,
-    pipeline: flags.Pipeline = None,
-    variable_batch: flags.VariableBatch = None,
-    cost_model: flags.CostModel = None,
-    objective: flags.Objective = None,
-    statistics: flags.Statistics = None,
+    *,
+    settings: dict[str, Any],
     slowdown: Annotated[
         str | None, flags.option("SHARE", "Fail if the estimated step has grown by more, as 20%.")
     ] = None,
@@ -57,21 +61,7 @@ def check(
     check_plans(file)
     result = plan_json.load(file)
     checkpoint = read_checkpoint(against) if against and is_checkpoint(against) else None
-    job = job_with_flags(
-        None if checkpoint else against,
-        needed=(),
-        hardware=hardware,
-        world_size=world_size,
-        local_world_size=local_world_size,
-        optimizer=optimizer,
-        batch_size=batch_size,
-        reserve=reserve,
-        pipeline=pipeline,
-        variable_batch=variable_batch,
-        cost_model=cost_model,
-        objective=objective,
-        statistics=statistics,
-    )
+    job = job_with_flags(None if checkpoint else against, needed=(), **settings)
     verdict = verdict_of(result, {**job.arguments, "warnings": job.warnings}, slowdown)
     if checkpoint:
         verdict = with_checkpoint(verdict, result, checkpoint)

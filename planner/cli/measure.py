@@ -31,11 +31,12 @@ def measure(
     shardplan measure plan.json
     torchrun --nproc-per-node 8 -m planner measure plan.json --batches batches.pt
     """
-    from planner.cli.output import shows_progress
+    from planner.cli.output import check_plans, shows_progress
     from planner.io import plan_json
     from planner.measuring.measure import measure as run
     from planner.measuring.ranks import launched, speaks_for_all
 
+    check_plans(file)
     result, running = plan_json.load(file), launched()
     given: Any = None
     if batches is not None:

@@ -10,6 +10,7 @@ from planner.cli import flags
 from planner.cli.output import check_outputs, print_json, save_plot, shows_progress
 
 
+@flags.of_a_job()
 def sweep(
     file: Annotated[
         Path, flags.argument("FILE", "A job, tables, a saved plan, or package.module:factory.")
@@ -36,29 +37,8 @@ def sweep(
     max_world_size: Annotated[
         int | None, flags.option("N", "With --fewest: the most ranks to try. Default: 512.")
     ] = None,
-    hardware: flags.Hardware = None,
-    world_size: flags.WorldSize = None,
-    batch_size: flags.BatchSize = None,
-    local_world_size: flags.LocalWorldSize = None,
-    optimizer: flags.Optimizer = None,
-    reserve: flags.Reserve = None,
-    pipeline: flags.Pipeline = None,
-    variable_batch: flags.VariableBatch = None,
-    cost_model: flags.CostModel = None,
-    objective: flags.Objective = None,
-    mode: flags.Mode = None,
-    replicas: flags.Replicas = None,
-    sync_every: flags.SyncEvery = None,
-    replica_layout: flags.ReplicaLayout = None,
-    use: flags.Use = None,
-    rule: flags.Rules = None,
-    policy: flags.Policy = None,
-    slowdown: flags.Slowdown = None,
-    previous: flags.Previous = None,
-    keep_optimizer_state: flags.KeepOptimizerState = None,
-    statistics: flags.Statistics = None,
-    time_limit: flags.TimeLimit = None,
-    effort: flags.Effort = None,
+    *,
+    settings: dict[str, Any],
     progress: flags.Progress = None,
     plot: flags.Plot = None,
     spreadsheet: flags.Spreadsheet = None,
@@ -91,39 +71,11 @@ def sweep(
         raise InputError(f"{_flag(stray[0])} goes with --fewest, not with --over. Remove it.")
     axes = _axes_of(over or [])
     chosen = [*(axes or ["world_size"]), *([] if global_batch_size is None else ["batch_size"])]
-    fixed: dict[str, Any] = {
-        "hardware": hardware or None,
-        "world_size": world_size,
-        "batch_size": batch_size,
-        "policy": policy,
-    }
     for name in chosen:
-        if fixed.get(name) is not None:
+        if settings[name] not in (None, []):
             raise InputError(f"{_flag(name)} fixes what this sweep varies. Remove it.")
     needed = () if is_plan_file(file) else ("hardware", "world_size")
-    job = job_with_flags(
-        file,
-        needed=[name for name in needed if name not in chosen],
-        use=use,
-        rules=rule,
-        options={"time_limit": time_limit, "effort": effort},
-        local_world_size=local_world_size,
-        optimizer=optimizer,
-        reserve=reserve,
-        pipeline=pipeline,
-        variable_batch=variable_batch,
-        mode=mode,
-        replicas=replicas,
-        sync_every=sync_every,
-        replica_layout=replica_layout,
-        cost_model=cost_model,
-        objective=objective,
-        slowdown=slowdown,
-        previous=previous,
-        keep_optimizer_state=keep_optimizer_state,
-        statistics=statistics,
-        **fixed,
-    )
+    job = job_with_flags(file, needed=[name for name in needed if name not in chosen], **settings)
     if "hardware" in axes:
         from hardware_profiles.catalogue import find_profile
 

@@ -109,7 +109,7 @@ def _listing(survey: Survey) -> Listing:
     notes = [
         "* chosen.",
         *(f"{mark.strip()} {obstacle}." for obstacle, mark in marks.items()),
-        *([f"For {counted(rest, 'other')}, no faster, see .alternatives"] if rest else []),
+        *([f"For {counted(rest, 'other')}, see .alternatives"] if rest else []),
     ]
     return Listing(
         "Estimates if only this table changed, and the others stayed",

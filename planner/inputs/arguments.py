@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 from constraints.errors import InputError, suggestion
@@ -177,6 +177,14 @@ class Arguments:
         if self.statistics is None:
             return problem
         return with_statistics(problem, recorded_of(self.statistics), inventory.warnings)
+
+
+# The fields of `Arguments` that users give. The others are set by the way in.
+PUBLIC_ARGUMENTS = tuple(
+    one.name
+    for one in fields(Arguments)
+    if one.name not in ("warnings", "exact_partition", "drop_in")
+)
 
 
 def checked_options(options: SolveOptions | None) -> SolveOptions:

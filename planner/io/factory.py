@@ -12,10 +12,10 @@ from typing import Any
 
 from constraints.errors import InputError, suggestion
 from constraints.files.locations import PlacedMapping
-from planner.io.job import Job, Settings
+from planner.io.job import JOB_KEYS, Job
 
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
-_KEYS = ("tables", "hardware", "constraints", "sharders", "use", *Settings.model_fields)
+_KEYS = ("tables", "sharders", *(key for key in JOB_KEYS if key not in ("format_version", "rules")))
 
 
 def is_factory(path: Path) -> bool:

@@ -72,7 +72,7 @@ class Settings(Frozen):
     local_world_size: Ranks | None = Field(default=None, description="Ranks per host.")
     batch_size: Count | None = Field(default=None, description="Samples per rank.")
     optimizer: Annotated[Optimizer, BeforeValidator(_optimizer_name)] | None = Field(
-        default=None, description="That of the tables."
+        default=None, description="The tables' optimizer."
     )
     reserve: Annotated[float | str, BeforeValidator(_reserve)] | None = Field(
         default=None, description="Memory kept for all but the tables: 0.15, 15% or 12GiB."

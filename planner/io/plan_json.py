@@ -1,4 +1,4 @@
-"""The plan file. docs/plan-format.md describes it, and `plan.schema.json` is its schema."""
+"""The plan file. docs/api.md describes it, and `plan.schema.json` is its schema."""
 
 import os
 from typing import Any, Final, Literal

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from constraints.errors import InputError, some_of
+from constraints.vocabulary import ROW_SPLIT_TYPES
 from planner.measuring.machine import read_machine
 from planner.measuring.measurement import Measurement, RankMemory
 from planner.measuring.ranks import launched, on_launched_ranks, on_local_ranks
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 _LEAST_STEPS, _MOST_STEPS = 3, 100_000
 _WARM_UP_STEPS, _STEPS_BETWEEN_REPORTS = 3, 10
 _MOST_BATCHES = 64
-_BY_ROWS = ("row_wise", "table_row_wise", "grid_shard")
 
 
 def measure(
@@ -171,7 +171,9 @@ def _check_sizes_for_gloo(result: Result, by_rank: list[list[int]]) -> None:
     gloo's all-gather takes only equal parts, and a loader's last batch is often short.
     """
     pairs = zip(result.problem.entries, result.placements, strict=True)
-    split = [e.label for e, p in pairs if p.sharding_type in _BY_ROWS and not e.table.sequence]
+    split = [
+        e.label for e, p in pairs if p.sharding_type in ROW_SPLIT_TYPES and not e.table.sequence
+    ]
     sizes = {size for own in by_rank for size in own}
     if split and len(sizes) > 1 and any(own != by_rank[0] for own in by_rank):
         raise InputError(

@@ -9,6 +9,8 @@ from constraints.errors import InputError, suggestion
 from constraints.schema import ByName, Declared, lower_name
 
 PolicyName = Literal["fastest", "headroom", "simple", "stable"]
+# With this gap a search stops at its first plan and bound.
+ANY_GAP = 0.99
 _DEFAULT_SLOWDOWN = 0.05
 _MOST_SLOWDOWN = 1000
 

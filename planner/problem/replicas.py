@@ -21,6 +21,11 @@ class ReplicaRequest(NamedTuple):
     layout: ReplicaLayout | None
     sync_every: int
 
+    def keeping(self, was: Replication) -> "ReplicaRequest | None":
+        """This request with an earlier layout. None if it names one, or other replicas."""
+        is_open = (self.replicas, self.layout) == (was.count, None)
+        return self._replace(layout=was.layout) if is_open else None
+
 
 def replica_request(replicas: Any, layout: Any, sync_every: Any) -> ReplicaRequest | None:
     """Validates the replica arguments of `plan()`. Returns None for a job of one group."""

@@ -165,7 +165,7 @@ def apply_sharders(inventory: Inventory, sharders: Sequence[Any] | None, device:
             records[kind] = read_sharder(given[kind], kind, device)
         elif sharders is not None:
             name = kind.sharder.__name__
-            raise InputError(f"sharders has none for some of the tables. Add an {name}.")
+            raise InputError(f"sharders has none for some of the tables. Add one: {name}().")
     inventory.pooled_sharder = records.get(POOLED, inventory.pooled_sharder)
     inventory.sequence_sharder = records.get(SEQUENCE, inventory.sequence_sharder)
     for index, entry in enumerate(inventory.entries):

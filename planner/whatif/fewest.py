@@ -11,7 +11,7 @@ from constraints.vocabulary import OFFLOADED_KERNELS
 from hardware_profiles.profile import Profile
 from planner.api.plan import Plan
 from planner.inputs.arguments import Arguments, checked_options
-from planner.problem.options import policy_of
+from planner.problem.options import ANY_GAP, policy_of
 from planner.problem.problem import MOST_RANKS
 from planner.problem.traits import STATE_BYTES, traits_of
 from planner.report.wording import counted, format_ms
@@ -19,8 +19,6 @@ from planner.whatif.job import hardware_name, job_of, whole_number, with_batch_s
 from planner.whatif.points import Point, first_usable, show_point, solve_point
 from planner.whatif.saved import SavedJob
 
-# With this gap the search stops at its first plan and bound.
-_ANY_GAP = 0.99
 _ROUNDING = 1e-6
 
 
@@ -145,7 +143,7 @@ def _attempt(job: Arguments, target: float) -> Point:
         return solve_point(job)
     # The first bound rules out most counts, in a small part of a search's time.
     fastest = replace(job, policy=None, previous=None)
-    hasty = checked_options(job.options).model_copy(update={"gap": _ANY_GAP})
+    hasty = checked_options(job.options).model_copy(update={"gap": ANY_GAP})
     point = solve_point(replace(fastest, options=hasty))
     if not point.plan or point.plan.lower_bound_ms > target:
         return point

@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, TypeVar
 
 from constraints.errors import InputError, suggestion
 from hardware_profiles.profile import Profile
 from planner.api.plan import Plan
-from planner.inputs.arguments import Arguments, checked_options
+from planner.inputs.arguments import PUBLIC_ARGUMENTS, Arguments, checked_options
 from planner.inputs.hardware import as_profiles
 from planner.inputs.previous import read_previous
 from planner.io.job_flags import is_plan_file
@@ -18,7 +18,7 @@ from planner.problem.build import name_of
 from planner.problem.problem import MOST_RANKS
 from planner.whatif.saved import SavedJob
 
-_SETTINGS = [one.name for one in fields(Arguments) if one.name not in ("tables", "notes")]
+_SETTINGS = [name for name in PUBLIC_ARGUMENTS if name != "tables"]
 _MOST_SAMPLES = 2**31
 _Job = TypeVar("_Job", bound=Arguments)
 

@@ -13,8 +13,8 @@ from planner.inputs.arguments import Arguments, Prepared, optimizer_of
 from planner.inputs.hardware import read_hardware
 from planner.problem.build import Inventory, Origins, checked_cluster
 from planner.problem.pods import by_hosts, in_largest_pods
-from planner.problem.problem import RESERVED_SHARE, Cluster, Problem, Reserve
-from planner.problem.replicas import whole_job
+from planner.problem.problem import RESERVED_SHARE, Cluster, Problem, Replication, Reserve
+from planner.problem.replicas import ReplicaRequest, whole_job
 from planner.problem.reserve import as_share, compute_memory, reserve_in, reserve_of, with_reserve
 from planner.problem.result import Result
 
@@ -32,6 +32,8 @@ class SavedJob(Arguments):
     """
 
     saved: Problem = field(kw_only=True)
+    # How the plan's ranks were grouped. `saved` is the whole job.
+    replication: Replication | None = field(kw_only=True)
 
     @classmethod
     def of(cls, result: Result) -> "SavedJob":
@@ -54,7 +56,15 @@ class SavedJob(Arguments):
             sync_every=replication.sync_every if replication else None,
             options=result.options,
             saved=problem,
+            replication=replication,
         )
+
+    def replica_request(self) -> ReplicaRequest | None:
+        """The job's request, with the plan's layout while its ranks and replicas are the plan's."""
+        request, was = super().replica_request(), self.replication
+        if request and was and self.world_size == self.saved.cluster.world_size:
+            return request.keeping(was) or request
+        return request
 
     def prepared(self) -> Prepared:
         warnings = list(self.warnings)
