@@ -129,9 +129,8 @@ def assert_ways_in_agree(made, tables, job, folder):
 def assert_views_agree(made, job):
     step_ms, ranks = pytest.approx(made.step_ms, rel=1e-3), made.ranks
     assert made.world_size == job["world_size"] == len(ranks) * made.replicas
-    assert [made.phases.ms.sum(), *(ranks.step_ms + ranks.waiting_ms)] == [step_ms] * (
-        1 + len(ranks)
-    )
+    assert made.phases.ms.sum() == step_ms
+    assert (ranks.step_ms + ranks.waiting_ms).tolist() == [step_ms] * len(ranks)
     assert made.tables.device_bytes.sum() == ranks.device_bytes.sum()
     assert f"on {job['world_size']} x " in str(made)
     assert f"{format_ms(made.step_ms)} ms" in str(made)

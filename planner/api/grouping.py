@@ -46,9 +46,8 @@ def solve_grouped(
     All searches end by the one `deadline`. The rest is as in `solve_problem`.
     """
     # Another layout would move nearly every shard, so it is only for a job that needs it.
-    was = (
-        policy.previous.problem.cluster.replication if isinstance(policy.previous, Result) else None
-    )
+    previous = policy.previous
+    was = previous.problem.cluster.replication if isinstance(previous, Result) else None
     if request and was and (kept := request.keeping(was)):
         with suppress(InputError, InfeasibleError):
             return solve_grouped(
