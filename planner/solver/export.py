@@ -11,6 +11,7 @@ from planner.candidates.menus import MenuCache
 from planner.problem.result import Result, column_blocks
 from planner.problem.traits import traits_of
 from planner.solver.engine import SOLVED, Engine
+from planner.solver.model.exact import TO_OPTIMISE
 from planner.solver.model.model import Model, variables_of
 from planner.solver.parameters import Parameters
 from planner.solver.solution import Solution
@@ -65,7 +66,9 @@ def solve_alone(variant: Variant, engine: Engine) -> tuple[Solution | None, floa
     """Solves with CP-SAT alone. Returns the plan (None if infeasible) and CP-SAT's bound."""
     model = _job_model(variant, None, engine.parameters, "search='cp-sat'")
     work = engine.parameters.cp_sat_alone_work * engine.options.effort
-    solver, status = engine.run(model.cp, work, relative_gap_limit=engine.options.gap)
+    solver, status = engine.run(
+        model.cp, work, relative_gap_limit=engine.options.gap, **TO_OPTIMISE
+    )
     if status in SOLVED:
         return model.solution(solver), solver.best_objective_bound * _MS_PER_NS
     if status != cp_model.INFEASIBLE:

@@ -16,7 +16,7 @@ from planner.solver.space import Space
 # Each fallback takes so many more of the largest tables for its proof.
 _HARDEST_TABLES = 12
 # Without these, CP-SAT can shorten a sum of phases by one tick at a time.
-_TO_OPTIMISE = {"linearization_level": 2, "cut_level": 0, "binary_search_num_conflicts": 20}
+TO_OPTIMISE = {"linearization_level": 2, "cut_level": 0, "binary_search_num_conflicts": 20}
 
 
 class ExactSolver:
@@ -79,7 +79,7 @@ class ExactSolver:
     def _solve(
         self, model: Model, work: float
     ) -> tuple[cp_model.CpSolver, cp_model.CpSolverStatus]:
-        settings = _TO_OPTIMISE if model.cp.has_objective() else {}
+        settings = TO_OPTIMISE if model.cp.has_objective() else {}
         solver, status = self._engine.run(model.cp, work, **settings)
         if status in SOLVED:
             self._found.offer(model.solution(solver))
