@@ -1,7 +1,7 @@
 """The time and memory of a whole plan."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -51,18 +51,24 @@ class Usage:
         return np.bincount(self.tables, values).astype(np.float64)
 
     @cached_property
-    def _cells(self) -> tuple[list[Phase], Ints]:
-        """The phases, and each activity's and shard's flat index in a phases x ranks array."""
+    def _phases(self) -> tuple[list[Phase], Ints]:
+        """The phases, and the number of the phase for each activity and kind of shard."""
         traits, numbers = self.kinds.traits, dict[Phase, int]()
         phases = [phases_of(traits[kind.table], kind.sharding_type) for kind in self.kinds.kinds]
         of_kind = np.array([[numbers.setdefault(p, len(numbers)) for p in own] for own in phases])
-        return list(numbers), of_kind[self.kind_of].T * self.world_size + self.ranks
+        return list(numbers), of_kind.T
+
+    def _cells(self) -> Iterator[Ints]:
+        """For one activity at a time: each shard's flat index in a phases x ranks array."""
+        return (own[self.kind_of] * self.world_size + self.ranks for own in self._phases[1])
 
     def by_phase(self, values: Floats) -> dict[Phase, Floats]:
         """Sums `values` by phase and rank. It has a row per activity and a column per shard."""
-        phases, cells = self._cells
-        sums = np.bincount(cells.ravel(), values.ravel(), len(phases) * self.world_size)
-        return dict(zip(phases, sums.astype(np.float64).reshape(len(phases), -1), strict=True))
+        phases = self._phases[0]
+        sums = np.zeros(len(phases) * self.world_size)
+        for cells, own in zip(self._cells(), values, strict=True):
+            sums += np.bincount(cells, own, len(sums))
+        return dict(zip(phases, sums.reshape(len(phases), -1), strict=True))
 
     @cached_property
     def phase_ms(self) -> dict[Phase, Floats]:
@@ -76,12 +82,13 @@ class Usage:
     @cached_property
     def critical_ms(self) -> Floats:
         """What each shard adds to the step: its time in the phases where its rank is slowest."""
-        phases, cells = self._cells
+        phases = self._phases[0]
         is_slowest = np.zeros((len(phases), self.world_size), dtype=bool)
         for number, phase in enumerate(phases):
             if phase in self.phase_ms:
                 is_slowest[number, self.phase_ms[phase].argmax()] = True
-        return np.asarray((self.times.by_activity * is_slowest.ravel()[cells]).sum(axis=0))
+        counts = [is_slowest.ravel()[cells] for cells in self._cells()]
+        return np.asarray((self.times.by_activity * counts).sum(axis=0))
 
     @property
     def step_ms(self) -> float:
