@@ -148,7 +148,7 @@ def of_a_job(
             settings["options"] = {n: settings.pop(n, None) for n in ("time_limit", "effort")}
             command(**given, settings=settings)
 
-        parameters = []
+        parameters: list[inspect.Parameter] = []
         for own in inspect.signature(command).parameters.values():
             flags = (
                 own.replace(name=n, annotation=a, default=None) for n, a in annotations.items()

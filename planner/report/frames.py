@@ -46,7 +46,7 @@ class Frame(pd.DataFrame):
 
     def _as_shown(self) -> Any:
         """A copy to display, with control characters escaped and long names cut but distinct."""
-        labels = (self.index, *(column for _, column in self.items()))
+        labels: tuple[Any, ...] = (self.index, *(column for _, column in self.items()))
         words = (one for values in labels if values.dtype.kind == "O" for one in values.tolist())
         texts = list(dict.fromkeys(one for one in words if isinstance(one, str)))
         width = max((pd.get_option("display.max_colwidth") or sys.maxsize) - 1, _NARROWEST_TEXT)
