@@ -176,6 +176,7 @@ def proven_limits(whole: Variant, engine: Engine) -> list[Conflict]:
             if conflict := variant.evident_conflict():
                 continue
             search = Search(variant.space, engine)
+            search.start_from_prices()
             search.run(until_found=variant.narrow)
             if search.found.best:
                 return None

@@ -98,6 +98,12 @@ class Search:
         offloads = selection and self.space.uses("offload")[selection.picks].any()
         return bool(offloads) or self.selector.hope_ms * (1 + margin) < best.ms_with_margins
 
+    def start_from_prices(self) -> None:
+        """Places the LP's cheapest candidates, which gives most jobs some plan at little cost."""
+        if not self._is_settled():
+            picks = self.space.cheapest_by_menu(self._prices.floor_ms)[self.space.menu_of]
+            self.start_with(picks, (), self._prices.bound_ms)
+
     def start_from(self, plan: Solution) -> None:
         self.start_with(self.space.picks_of(plan.candidates), plan.starts, plan.step_ms)
 

@@ -14,8 +14,9 @@ from planner.solver.variant import Variant
 
 _Item = TypeVar("_Item")
 
-# In the solver's units of work, of which about a quarter pass in a second.
-_SEARCH_WORK = 0.12
+# A diagnosis has units of work of its own, each worth so many of a search's.
+_SOLVER_UNITS = 3
+_SEARCH_WORK = 0.25
 _WORK_PER_TRIAL, _WORK_PER_TABLE = 2e-4, 8e-6
 _WORK_PER_PRICE, _WORK_PER_FIT, _WORK_PER_SEARCHED = 3e-6, 5e-7, 1e-4
 
@@ -54,13 +55,14 @@ class Trials:
         """The limits that rule out a plan: empty if a plan was found, None if undecided."""
         if limits := self.evident(problem):
             return limits
-        engine = self._engine.for_any_plan(_SEARCH_WORK * max(1.0, self._engine.options.effort))
+        work = _SOLVER_UNITS * _SEARCH_WORK * max(1.0, self._engine.options.effort)
+        engine = self._engine.for_any_plan(work)
         try:
             return proven_limits(Variant(problem, self._traits_of(problem), self._cache), engine)
         except TimeLimitError:
             return None
         finally:
-            self._spent += engine.work + _WORK_PER_SEARCHED * len(problem.entries)
+            self._spent += engine.work / _SOLVER_UNITS + _WORK_PER_SEARCHED * len(problem.entries)
 
     def works(self, problem: Problem) -> bool:
         return self.proven(problem) == []
