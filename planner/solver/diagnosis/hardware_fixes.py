@@ -46,7 +46,7 @@ def _first_that_works(
         low, high = (middle + 1, high) if trials.evident(changed(values[middle])) else (low, middle)
 
     # The first value that is not plainly too little can still be too tight to pack.
-    trials.allow(_STEP_WORK)
+    trials.allow(2 * _STEP_WORK)
     low, stride = high, 1
     while values and not trials.works(changed(values[high])):
         if high == len(values) - 1 or trials.exhausted:

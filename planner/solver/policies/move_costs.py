@@ -51,11 +51,13 @@ class MoveCosts:
     def most(self, table: int, candidate: Candidate) -> int:
         """A candidate's cost if none of the table's weights are already on its ranks."""
         previous = self.previous
-        change, is_new = 0, table not in previous.pasts
-        if is_new or not previous.is_as_before(table, candidate):
+        change, order = 0, SHARDING_TYPES.index(candidate.sharding_type)
+        if table not in previous.pasts:
+            # A new table avoids only the types that are tied to hosts.
+            change = max(0, order - SHARDING_TYPES.index("column_wise"))
+        elif not previous.is_as_before(table, candidate):
             # A cache of another size is the least of changes.
-            reshaped = is_new or not previous.has_old_shape(table, candidate)
-            change = 1 + SHARDING_TYPES.index(candidate.sharding_type) * reshaped
+            change = 1 + order * (not previous.has_old_shape(table, candidate))
         return _PER_BYTE * previous.needed_bytes(table, candidate) + change
 
     def in_best_order(self, table: int, candidate: Candidate, starts: Starts) -> Starts:
