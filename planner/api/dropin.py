@@ -20,21 +20,21 @@ from planner.problem.replicas import replica_request
 from planner.problem.reserve import reserve_of, with_reserve
 from planner.problem.result import Result
 from planner.report.progress import Progress
-from planner.runtime import planner_base as base
-from planner.runtime.collective import from_first_rank, group_or_world, job_size
-from planner.runtime.discovery import sharders_in_use
-from planner.runtime.enumerator import read_enumerator
-from planner.runtime.frozen import refuse_frozen
-from planner.runtime.model import read_model
-from planner.runtime.planner_errors import (
+from planner.runtime.applying.frozen import refuse_frozen
+from planner.runtime.applying.sharding_plan import build
+from planner.runtime.ranks.collective import from_first_rank, group_or_world, job_size
+from planner.runtime.reading.discovery import sharders_in_use
+from planner.runtime.reading.model import read_model
+from planner.runtime.stock import planner_base as base
+from planner.runtime.stock.enumerator import read_enumerator
+from planner.runtime.stock.planner_errors import (
     InsufficientStorageError,
     as_planner_errors,
     lacks_storage,
 )
-from planner.runtime.reservation import default_reservation, reserved_cluster
-from planner.runtime.sharding_options import sharding_options
-from planner.runtime.sharding_plan import build
-from planner.runtime.topology import default_topology, read_topology
+from planner.runtime.stock.reservation import default_reservation, reserved_cluster
+from planner.runtime.stock.sharding_options import sharding_options
+from planner.runtime.stock.topology import default_topology, read_topology
 
 _LOGGER = logging.getLogger("shardplan")
 # These only steer torchrec's search, or report on it.

@@ -328,7 +328,7 @@ class Plan:
 
         `device` defaults to the planned kind, or to the CPU in a running job that has no GPU.
         """
-        from planner.runtime.sharding_plan import export
+        from planner.runtime.applying.sharding_plan import export
 
         return export(self._result, model, sharders or self._sharders, device)
 
@@ -343,7 +343,7 @@ class Plan:
 
         `details` adds column widths, pooling factors and kernel settings. Ranks cannot be fixed.
         """
-        from planner.runtime.parameter_constraints import export
+        from planner.runtime.stock.parameter_constraints import export
 
         return export(self._result, details)
 
@@ -362,7 +362,7 @@ class Plan:
         returns the quantised model itself, with its collections sharded and their weights in them.
         """
         if self.mode == "inference":
-            from planner.runtime.serving import shard_quantised
+            from planner.runtime.applying.serving import shard_quantised
 
             if process_group is not None or data_parallel_wrapper is not None:
                 raise InputError(
@@ -370,7 +370,7 @@ class Plan:
                     "data_parallel_wrapper out."
                 )
             return shard_quantised(self._result, model, sharders or self._sharders, device)
-        from planner.runtime.shard import shard_model
+        from planner.runtime.applying.shard import shard_model
 
         return shard_model(
             self._result,
@@ -390,7 +390,7 @@ class Plan:
         `step()` also averages them, every `sync_every` steps.
         """
         self._require_training("make_optimizer")
-        from planner.runtime.optimizer import make_optimizer
+        from planner.runtime.optimizers.optimizer import make_optimizer
 
         replication = self._result.problem.cluster.replication
         return make_optimizer(sharded, dense, replication.sync_every if replication else None)

@@ -110,7 +110,7 @@ def plan(
         except InfeasibleError as error:
             error.job = {name: value for name, value in given.items() if value is not None}
             raise
-    from planner.runtime.collective import from_first_rank, group_or_world
+    from planner.runtime.ranks.collective import from_first_rank, group_or_world
 
     group = group_or_world(process_group)
     if world_size is None and not hasattr(hardware, "world_size"):

@@ -38,7 +38,7 @@ class Statistics:
             tables: A model or its tables, in any form that `plan()` takes.
             max_batches: Stop after so many, as an endless loader needs.
         """
-        from planner.runtime.batches import lookups_of
+        from planner.runtime.reading.batches import lookups_of
 
         if max_batches is not None and (type(max_batches) is not int or max_batches < 1):
             raise InputError(f"max_batches must be a whole number above 0, not {max_batches!r}.")

@@ -12,11 +12,11 @@ from planner.pipeline import solve_problem
 from planner.problem.problem import Problem
 from planner.problem.result import Result, policy_in
 from planner.problem.traits import traits_of
-from planner.runtime.binding import matched
+from planner.runtime.applying.binding import matched
 from planner.runtime.meta_model import stand_in_for
-from planner.runtime.planner_base import Proposer
-from planner.runtime.sharders import sharders_for
-from planner.runtime.stock_planner import attempt_of
+from planner.runtime.reading.sharders import sharders_for
+from planner.runtime.stock.planner_base import Proposer
+from planner.runtime.stock.stock_planner import attempt_of
 
 
 def contest_of(

@@ -12,7 +12,7 @@ from planner.problem.problem import Problem, Sharder
 from planner.problem.replicas import of_one_group, refuse_unreplicable, replications_of
 from planner.problem.result import Placement, Result
 from planner.problem.traits import traits_of
-from planner.runtime.importing import Decision, Key, decisions_of
+from planner.runtime.stock.importing import Decision, Key, decisions_of
 from planner.verify.warnings import warnings_of
 
 

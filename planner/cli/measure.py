@@ -40,7 +40,7 @@ def measure(
     result, running = plan_json.load(file), launched()
     given: Any = None
     if batches is not None:
-        from planner.runtime.batches_file import load_batches
+        from planner.runtime.reading.batches_file import load_batches
 
         given = load_batches(batches)
         # Running ranks all read the one file, so each takes its own share.

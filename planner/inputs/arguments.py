@@ -207,7 +207,7 @@ def entries_of(tables: Any) -> list[Entry]:
 def inventory_of(given: Any, sharders: Sequence[Any] | None, device: Device) -> Inventory:
     warnings: list[str] = []
     if is_instance(given, "torch.nn", "Module"):
-        from planner.runtime.model import read_model
+        from planner.runtime.reading.model import read_model
 
         return read_model(given, sharders, device)
     if is_instance(given, "pandas", "DataFrame"):
@@ -223,7 +223,7 @@ def inventory_of(given: Any, sharders: Sequence[Any] | None, device: Device) -> 
         )
     inventory = Inventory(list(map(_entry, tables)), warnings=warnings)
     if sharders is not None:
-        from planner.runtime.model import apply_sharders
+        from planner.runtime.reading.model import apply_sharders
 
         apply_sharders(inventory, sharders, device)
     return inventory
@@ -236,7 +236,7 @@ def _entry(item: Any) -> Entry:
         return Entry(table=item)
     if not is_instance(item, "torchrec.modules.embedding_configs", "BaseEmbeddingConfig"):
         raise InputError(f"tables holds {item!r:.60}, which is no Table or torchrec table config.")
-    from planner.runtime.model import read_config
+    from planner.runtime.reading.model import read_config
 
     return Entry(table=read_config(item))
 

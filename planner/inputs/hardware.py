@@ -66,7 +66,7 @@ def as_profiles(hardware: Any) -> Any:
 
 
 def _from_topology(topology: Any, world_size: int | None, local_world_size: int | None) -> Cluster:
-    from planner.runtime.topology import read_topology
+    from planner.runtime.stock.topology import read_topology
 
     cluster = read_topology(topology)
     for name, count, own in (

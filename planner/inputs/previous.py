@@ -25,7 +25,7 @@ def read_previous(previous: Any) -> Result | Former | None:
     if found is None or isinstance(found, Result | Former):
         return found
     if is_instance(found, "torchrec.distributed.types", "ShardingPlan"):
-        from planner.runtime.previous import former_of
+        from planner.runtime.stock.previous import former_of
 
         return former_of(found)
     if not isinstance(found, str | bytes | os.PathLike):

@@ -186,8 +186,8 @@ def _has_gpu(gpus: int, process_group: Any) -> bool:
     dist = sys.modules.get("torch.distributed")
     if dist is None or not (dist.is_available() and dist.is_initialized()):
         return gpus > 0
-    from planner.runtime.collective import group_or_world
-    from planner.runtime.gpus import on_nccl
+    from planner.runtime.ranks.collective import group_or_world
+    from planner.runtime.ranks.gpus import on_nccl
 
     return on_nccl(group_or_world(process_group))
 

@@ -15,9 +15,9 @@ from constraints.vocabulary import Optimizer
 from planner.problem.problem import Entry, FusedParams, Problem
 from planner.problem.result import Result
 from planner.problem.traits import feature_names, traits_of
-from planner.runtime.fused_params import from_plain
-from planner.runtime.importing import Key
-from planner.runtime.parameter_constraints import traffic_of
+from planner.runtime.reading.fused_params import from_plain
+from planner.runtime.stock.importing import Key
+from planner.runtime.stock.parameter_constraints import traffic_of
 
 _META = torch.device("meta")
 # torchrec's estimator compares with these very classes.

@@ -14,7 +14,7 @@ from torchrec.distributed.planner.types import CustomTopologyData
 from torchrec.distributed.types import CacheParams, ShardingPlan
 
 from planner import InputError, Plan, Table, plan
-from planner.runtime.fused_params import fused_optimizer
+from planner.runtime.reading.fused_params import fused_optimizer
 from support.jobs import GIB, QUICK, quick_plan, sized
 from support.models import Model, assert_trains_like_unsharded
 from support.modules import WrappedModel, all_sharders, table_in

@@ -10,7 +10,7 @@ from torchrec.distributed.planner.proposers import GreedyProposer
 from planner import InputError, Plan, Rule, Table, plan
 from planner.report.wording import width_of
 from planner.runtime.meta_model import stand_in_for
-from planner.runtime.stock_planner import attempt_of
+from planner.runtime.stock.stock_planner import attempt_of
 from support.jobs import GIB, QUICK, choices, gpu, quick_plan, sized
 from support.models import Model
 from support.skewed import SORTED, statistics_of

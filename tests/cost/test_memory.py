@@ -13,7 +13,7 @@ from planner import InfeasibleError, InputError, Rule, Table, load_profile, swee
 from planner.cost.usage import usage_of
 from planner.problem.problem import Sharder
 from planner.problem.traits import traits_of
-from planner.runtime.fused_params import fused_optimizer, to_plain
+from planner.runtime.reading.fused_params import fused_optimizer, to_plain
 from support.jobs import GIB, gpu, placed, problem_for, quick_plan, sized
 from support.models import Model
 from support.ranks import run_on_ranks

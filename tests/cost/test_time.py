@@ -21,8 +21,8 @@ from planner import Table
 from planner.cost.usage import usage_of
 from planner.problem.build import problem_of
 from planner.problem.traits import traits_of
-from planner.runtime.model import read_model
-from planner.runtime.topology import read_topology
+from planner.runtime.reading.model import read_model
+from planner.runtime.stock.topology import read_topology
 from support.jobs import placed
 from support.models import Model
 

@@ -157,7 +157,7 @@ def rehearsed_with_torchrecs_start(result):
                 with suppress(RuntimeError):
                     table.config.init_fn(shard)
 
-    with mock.patch("planner.runtime.weights.start_tables", by_shard):
+    with mock.patch("planner.runtime.initialising.weights.start_tables", by_shard):
         return rehearsed(result)
 
 

@@ -9,7 +9,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 from torchrec.distributed import DistributedModelParallel
 
 from planner import Plan, Table
-from planner.runtime.sharding_plan import build
+from planner.runtime.applying.sharding_plan import build
 from planner.verify import fault_messages
 from support.jobs import placed, problem_for, unverified
 from support.models import assert_trains_like_unsharded

@@ -12,8 +12,8 @@ from torchrec.modules.feature_processor_ import PositionWeightedModule
 from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule
 
 from planner import CpSatPlanner, InfeasibleError, InputError, Plan, PlanningError, plan
-from planner.runtime import shard as sharding
-from planner.runtime.sharding_plan import build
+from planner.runtime.applying import shard as sharding
+from planner.runtime.applying.sharding_plan import build
 from support.jobs import GIB, QUICK, choices, placed, problem_for, quick_plan, unverified
 from support.module_training import assert_trains_like_unsharded
 from support.modules import WrappedModel, all_sharders, managed, processed, table_in

@@ -13,7 +13,7 @@ from torchrec.distributed.planner import Topology
 
 from constraints.vocabulary import SHARDING_TYPES
 from planner import CpSatPlanner, InfeasibleError, Plan, Rule
-from planner.runtime import kinds
+from planner.runtime.reading import kinds
 from support.jobs import QUICK, quick_plan
 from support.models import loss_of
 from support.module_training import assert_trains_like_unsharded

@@ -16,7 +16,7 @@ from planner import (
     plan,
     sweep,
 )
-from planner.runtime.pods import pod_variable
+from planner.runtime.ranks.pods import pod_variable
 from support.models import Model, assert_trains_like_unsharded
 from support.ranks import run_on_ranks
 

@@ -24,8 +24,8 @@ from planner import (
 )
 from planner.cli import app
 from planner.problem.replicas import groups_of
+from planner.runtime.initialising.weights import local_shards
 from planner.runtime.rehearsal.cpu_replicas import replicas_on_cpus
-from planner.runtime.weights import local_shards
 from support.models import SETTINGS, Model, loss_of
 from support.ranks import run_on_ranks
 

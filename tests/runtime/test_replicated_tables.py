@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from planner import PlanningWarning, Rule, Table
-from planner.runtime.replica_optimizer import ReplicaOptimizer
+from planner.runtime.optimizers.replica_optimizer import ReplicaOptimizer
 from support.jobs import quick_plan
 from support.models import Model, loss_of, whole_state
 from support.ranks import run_on_ranks
@@ -59,7 +59,7 @@ def assert_adam_moves_only_the_rows_in_use():
 
 def check_the_optimizers_state():
     # Every table is then updated in several blocks.
-    mock.patch("planner.runtime.replica_optimizer._BLOCK_ELEMENTS", 20).start()
+    mock.patch("planner.runtime.optimizers.replica_optimizer._BLOCK_ELEMENTS", 20).start()
     for optimizer in RULES:
         assert_resumes_from_the_release(optimizer)
     assert_state_outlives_an_optimizer()

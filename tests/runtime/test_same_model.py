@@ -17,7 +17,7 @@ from torchrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
 from constraints.vocabulary import ROW_SPLIT_TYPES, SHARDING_TYPES
 from planner import Plan, Rule, Table
 from planner.problem.result import column_blocks
-from planner.runtime.fused_params import fused_optimizer
+from planner.runtime.reading.fused_params import fused_optimizer
 from planner.verify import fault_messages
 from support import initialisers
 from support.jobs import placed, quick_plan

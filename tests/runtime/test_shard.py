@@ -16,7 +16,7 @@ from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.types import ShardedModule
 
 from planner import CpSatPlanner, InputError, Plan, PlanningError, Table, plan
-from planner.runtime.optimizer import ReplicaOptimizer
+from planner.runtime.optimizers.optimizer import ReplicaOptimizer
 from planner.verify.real_memory import check_capacity
 from support.jobs import GIB, QUICK, gpu, quick_plan, sized
 from support.models import Model, assert_trains_like_unsharded, collection_of

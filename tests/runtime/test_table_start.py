@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from planner import InputError, Plan, PlanningWarning, Rule, Table
-from planner.runtime.init_trace import traced_fills
+from planner.runtime.initialising.init_trace import traced_fills
 from support import initialisers
 from support.initialisers import EXACT, RANDOM, give_init_fns, with_padding_row
 from support.jobs import placed, quick_plan
@@ -80,8 +80,8 @@ def failing(weight):
 def start_in_every_way(result):
     """Returns the warnings of tables for which no host has room."""
     # Blocks end inside the shards.
-    mock.patch("planner.runtime.init_shards._BLOCK_ELEMENTS", 7 * SHAPE[1]).start()
-    mock.patch("planner.runtime.table_start._BLOCK_ELEMENTS", 40 * SHAPE[1]).start()
+    mock.patch("planner.runtime.initialising.init_shards._BLOCK_ELEMENTS", 7 * SHAPE[1]).start()
+    mock.patch("planner.runtime.initialising.table_start._BLOCK_ELEMENTS", 40 * SHAPE[1]).start()
     for init_fn in (*EXACT, *RANDOM):
         assert_starts_like_unsharded(result, init_fn)
     for init_fn in (assigning_loaded_vectors, assigning_an_array, catching_everything):
@@ -91,8 +91,8 @@ def start_in_every_way(result):
         started(result, failing)
 
     # From here on the tables count as large, and the first rank's host is full.
-    mock.patch("planner.runtime.table_start._MOST_DEVICE_ELEMENTS", 0).start()
-    room = mock.patch("planner.runtime.table_start.host_bytes").start()
+    mock.patch("planner.runtime.initialising.table_start._MOST_DEVICE_ELEMENTS", 0).start()
+    room = mock.patch("planner.runtime.initialising.table_start.host_bytes").start()
     room.return_value = (2**30, 2**30 * dist.get_rank())
     for init_fn in (initialisers.copying, initialisers.with_unit_rows):
         assert_starts_like_unsharded(result, init_fn)

@@ -12,7 +12,7 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 
 from constraints.vocabulary import ROW_SPLIT_TYPES, SHARDING_TYPES
 from planner import InfeasibleError, Plan, Rule, Table
-from planner.runtime.fused_params import fused_optimizer
+from planner.runtime.reading.fused_params import fused_optimizer
 from planner.verify import fault_messages
 from support.jobs import gpu, quick_plan
 from support.models import SETTINGS, Model, assert_trains_like_unsharded

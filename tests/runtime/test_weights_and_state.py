@@ -14,7 +14,7 @@ from torchrec.optim.keyed import KeyedOptimizer
 from torchrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
 
 from planner import InputError, PlanningError, PlanningWarning, Rule, Table
-from planner.runtime.dense_state import DenseOptimizer
+from planner.runtime.optimizers.dense_state import DenseOptimizer
 from support.jobs import quick_plan
 from support.models import Model, assert_trains_like_unsharded, loss_of, whole_state
 from support.ranks import run_on_ranks

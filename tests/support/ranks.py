@@ -13,7 +13,9 @@ from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 # Importing torchrec takes seconds, so it is done once and every rank forks from there.
-_CONTEXT.set_forkserver_preload(["torchrec", "planner.api.dropin", "planner.runtime.shard"])
+_CONTEXT.set_forkserver_preload(
+    ["torchrec", "planner.api.dropin", "planner.runtime.applying.shard"]
+)
 _HANG_SECONDS = 240
 
 

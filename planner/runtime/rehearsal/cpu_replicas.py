@@ -8,7 +8,7 @@ import torch
 from torch.distributed.remote_device import _remote_device
 from torchrec.distributed.model_parallel import DistributedModelParallel, DMPCollection
 
-from planner.runtime.replicas import COLLECTION
+from planner.runtime.applying.replicas import COLLECTION
 
 _CPU = torch.device("cpu")
 

@@ -20,14 +20,16 @@ from planner.problem.problem import Entry, Problem, Sharder
 from planner.problem.replicas import groups_of
 from planner.problem.result import Result, fingerprint_of, shards_of
 from planner.problem.traits import carried_params, params_lost_to_replicas
-from planner.runtime import kinds
-from planner.runtime.collective import on_every_rank
-from planner.runtime.discovery import find_collections
-from planner.runtime.fused_params import fused_optimizer
-from planner.runtime.init_shards import seed_torch
+from planner.runtime.applying.shard import shard_model
+from planner.runtime.initialising.init_shards import seed_torch
 from planner.runtime.meta_model import bare_model, usable_params
-from planner.runtime.model import apply_sharders
-from planner.runtime.optimizer import make_optimizer
+from planner.runtime.optimizers.optimizer import make_optimizer
+from planner.runtime.ranks.collective import on_every_rank
+from planner.runtime.reading import kinds
+from planner.runtime.reading.discovery import find_collections
+from planner.runtime.reading.fused_params import fused_optimizer
+from planner.runtime.reading.model import apply_sharders
+from planner.runtime.reading.sharders import read_sharder, sharders_for
 from planner.runtime.rehearsal.cpu_replicas import replicas_on_cpus
 from planner.runtime.rehearsal.recording import Recorder
 from planner.runtime.rehearsal.starts import set_init_fns, start_fault
@@ -39,8 +41,6 @@ from planner.runtime.rehearsal.unsharded import (
     first_weights,
     fused_kernel,
 )
-from planner.runtime.shard import shard_model
-from planner.runtime.sharders import read_sharder, sharders_for
 from planner.runtime.timing.group import TimedGroup
 
 # The relative difference allowed, by the narrowest format that a table's numbers pass through.

@@ -10,10 +10,10 @@ from torchrec import KeyedJaggedTensor
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 
 from planner.problem.problem import Entry, Problem
+from planner.runtime.initialising.weights import local_shards
 from planner.runtime.meta_model import pooling_factors
 from planner.runtime.rehearsal.unsharded import Bags, Floats, Lookup, Shard, Trace
 from planner.runtime.timing.batches import features_of
-from planner.runtime.weights import local_shards
 
 
 class Recorder:

@@ -12,9 +12,9 @@ from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.quant import embedding_modules as quant
 
 from planner.problem.result import Result
+from planner.runtime.applying.serving import shard_quantised
 from planner.runtime.meta_model import bare_model
-from planner.runtime.quantised import configs_of, is_sequence
-from planner.runtime.serving import shard_quantised
+from planner.runtime.reading.quantised import configs_of, is_sequence
 
 _CPU = torch.device("cpu")
 _MOST_IDS = 8

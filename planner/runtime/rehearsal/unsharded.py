@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from torchrec.distributed.comm_ops import get_gradient_division
 
 from planner.problem.table import Table
-from planner.runtime.fused_params import fused_optimizer, to_plain
-from planner.runtime.replica_optimizer import ReplicaOptimizer, group_settings
+from planner.runtime.optimizers.replica_optimizer import ReplicaOptimizer, group_settings
+from planner.runtime.reading.fused_params import fused_optimizer, to_plain
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]

@@ -10,8 +10,8 @@ from torchrec import KeyedJaggedTensor
 
 from constraints.errors import InputError, some_of
 from planner.problem.problem import Problem
-from planner.runtime.batches import lookups_in
 from planner.runtime.meta_model import pooling_factors
+from planner.runtime.reading.batches import lookups_in
 
 
 class _Feature(NamedTuple):

@@ -16,10 +16,10 @@ import torchrec
 from constraints.errors import InputError
 from constraints.vocabulary import Device
 from hardware_profiles.calibration import Collective
-from planner.runtime.collective import from_first_rank, gathered, group_or_world
-from planner.runtime.devices import card_bytes, check_reaches_cpus
-from planner.runtime.gpus import local_rank, on_nccl, use_own_gpu
-from planner.runtime.pods import ranks_per_host
+from planner.runtime.ranks.collective import from_first_rank, gathered, group_or_world
+from planner.runtime.ranks.devices import card_bytes, check_reaches_cpus
+from planner.runtime.ranks.gpus import local_rank, on_nccl, use_own_gpu
+from planner.runtime.ranks.pods import ranks_per_host
 
 _FLOAT_BYTES = 4
 _Value = TypeVar("_Value")

@@ -13,12 +13,12 @@ from torchrec.distributed.types import Awaitable
 
 from constraints.errors import InputError
 from planner.problem.result import Result, fingerprint_of
-from planner.runtime.binding import matched
-from planner.runtime.collective import on_every_rank
+from planner.runtime.applying.binding import matched
+from planner.runtime.applying.shard import shard_model
 from planner.runtime.meta_model import bare_model
-from planner.runtime.optimizer import make_optimizer
-from planner.runtime.shard import shard_model
-from planner.runtime.sharders import sharders_for
+from planner.runtime.optimizers.optimizer import make_optimizer
+from planner.runtime.ranks.collective import on_every_rank
+from planner.runtime.reading.sharders import sharders_for
 from planner.runtime.timing.batches import Feeder
 from planner.runtime.timing.group import TimedGroup
 from planner.runtime.timing.kernel_clock import KernelClock

@@ -1,0 +1,1 @@
+"""Gives sharded tables the weights that the unsharded ones would start with."""

@@ -1,0 +1,1 @@
+"""The optimizer that `Plan.make_optimizer()` builds for a sharded model."""

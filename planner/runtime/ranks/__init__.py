@@ -1,0 +1,1 @@
+"""The running ranks: their devices, their groups, and keeping them in step."""

@@ -1,0 +1,1 @@
+"""Reads a model, its sharders and its batches."""
