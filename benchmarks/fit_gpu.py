@@ -26,7 +26,7 @@ from hardware_profiles.calibration import (
 )
 from hardware_profiles.fitted import save_fitted
 from planner import Table, load_profile, plan
-from planner.measuring.fitting import fit_error
+from planner.measuring.calibrating.fitting import fit_error
 
 _REFERENCE = 1555e9
 _BANDWIDTHS = {"V100": 900e9, "A100-40GB": 1555e9, "A100 (inferred)": 1555e9, "A100-80GB": 2039e9}

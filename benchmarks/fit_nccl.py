@@ -15,7 +15,7 @@ import hardware_profiles
 from hardware_profiles.calibration import COLLECTIVES, Calibration, traffic_share
 from hardware_profiles.writing import yaml_text
 from planner import load_profile
-from planner.measuring.fitting import fit_links
+from planner.measuring.calibrating.fitting import fit_links
 
 PROFILES = {
     "a100_sxm": "a100-80gb",

@@ -25,7 +25,7 @@ if _TYPE_CHECKING:
     from planner.api.plan import Plan
     from planner.api.solve import plan
     from planner.api.statistics import Statistics
-    from planner.measuring.calibrate import calibrate
+    from planner.measuring.calibrating.calibrate import calibrate
     from planner.problem.options import SolveOptions
     from planner.problem.table import Table
     from planner.whatif.fewest import fewest_devices
@@ -65,7 +65,7 @@ _HOMES = {
     "Statistics": "planner.api.statistics",
     "Table": "planner.problem.table",
     "TimeLimitError": "constraints.errors",
-    "calibrate": "planner.measuring.calibrate",
+    "calibrate": "planner.measuring.calibrating.calibrate",
     "fewest_devices": "planner.whatif.fewest",
     "load_profile": "hardware_profiles.catalogue",
     "plan": "planner.api.solve",

@@ -9,7 +9,7 @@ from benchmarks.clock.plans import WORLD
 from benchmarks.clock.report import report
 from benchmarks.clock.timing import Race
 from planner import calibrate, load_profile
-from planner.measuring.ranks import on_local_ranks
+from planner.measuring.launching.ranks import on_local_ranks
 from planner.report.calibration import calibration_lines
 from planner.report.progress import Progress
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from benchmarks.clock.models import Model
 from benchmarks.clock.plans import TWIN, WORLD, plans_of
 from planner import Plan, Profile
-from planner.measuring.probes import probes
+from planner.measuring.calibrating.probes import probes
 from planner.problem.build import cluster_of
 from planner.problem.result import Result
 from planner.report.progress import Say

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from planner.audit.comparison import Comparison
     from planner.explain.explanation import Explanation
     from planner.measuring.measurement import Measurement
-    from planner.measuring.rehearsal import Rehearsal
+    from planner.measuring.rehearsing.rehearsal import Rehearsal
     from planner.report.diff import Diff
 
 
@@ -442,7 +442,7 @@ class Plan:
         the ranks crash it raises a `PlanningError`, unless `check` is False. Of more than
         `max_tables` tables, it takes some of every kind.
         """
-        from planner.measuring.rehearse import enforced, rehearse
+        from planner.measuring.rehearsing.rehearse import enforced, rehearse
 
         rehearsal = rehearse(
             self._result,

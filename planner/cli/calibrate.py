@@ -30,8 +30,8 @@ def calibrate(
     torchrun --nproc-per-node 8 -m planner calibrate --output here.yaml
     """
     from hardware_profiles.catalogue import find_profile
-    from planner.measuring.calibrate import calibrate as run
-    from planner.measuring.ranks import speaks_for_all
+    from planner.measuring.calibrating.calibrate import calibrate as run
+    from planner.measuring.launching.ranks import speaks_for_all
     from planner.report.calibration import calibration_lines
     from planner.report.text import as_text
     from planner.report.view import Bullets, View

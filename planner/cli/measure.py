@@ -33,8 +33,8 @@ def measure(
     """
     from planner.cli.output import check_plans, shows_progress
     from planner.io import plan_json
+    from planner.measuring.launching.ranks import launched, speaks_for_all
     from planner.measuring.measure import measure as run
-    from planner.measuring.ranks import launched, speaks_for_all
 
     check_plans(file)
     result, running = plan_json.load(file), launched()

@@ -33,9 +33,9 @@ def rehearse(
     """
     from planner.cli.output import check_plans, shows_progress
     from planner.io import plan_json
-    from planner.measuring.ranks import speaks_for_all
-    from planner.measuring.rehearse import MOST_TABLES
-    from planner.measuring.rehearse import rehearse as run
+    from planner.measuring.launching.ranks import speaks_for_all
+    from planner.measuring.rehearsing.rehearse import MOST_TABLES
+    from planner.measuring.rehearsing.rehearse import rehearse as run
 
     check_plans(file)
     speaks, most = speaks_for_all(), None if all_tables else MOST_TABLES

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from constraints.errors import InputError, some_of
 from constraints.vocabulary import ROW_SPLIT_TYPES
-from planner.measuring.machine import read_machine
+from planner.measuring.launching.machine import read_machine
+from planner.measuring.launching.ranks import launched, on_launched_ranks, on_local_ranks
 from planner.measuring.measurement import Measurement, RankMemory
-from planner.measuring.ranks import launched, on_launched_ranks, on_local_ranks
 from planner.problem.problem import Cluster
 from planner.problem.result import Result
 from planner.report.progress import Progress, Say

@@ -10,8 +10,8 @@ from hardware_profiles.catalogue import profile_names
 from hardware_profiles.writing import profile_text
 from planner import load_profile
 from planner.cost.usage import usage_of
-from planner.measuring.fitting import Timed, fit_links, fit_steps
-from planner.measuring.probes import ONE_ROUND, probes
+from planner.measuring.calibrating.fitting import Timed, fit_links, fit_steps
+from planner.measuring.calibrating.probes import ONE_ROUND, probes
 from planner.problem.build import cluster_of
 from planner.problem.traits import traits_of
 from support.calibrations import LINKS, calibrated

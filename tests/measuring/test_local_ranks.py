@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from planner import InputError, PlanningError, Table, calibrate
-from planner.measuring import ranks
+from planner.measuring.launching import ranks
 from support.calibrations import calibrated
 from support.command import shardplan
 from support.jobs import quick_plan, sized

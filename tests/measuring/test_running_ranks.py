@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 
 from planner import InputError, Table, load_profile
-from planner.measuring import calibration_run, probes
+from planner.measuring.calibrating import calibration_run, probes
 from support.command import shardplan
 from support.jobs import quick_plan
 from support.ranks import run_on_ranks

@@ -16,9 +16,9 @@ from hardware_profiles.calibration import COLLECTIVES, Calibration, Links
 from hardware_profiles.profile import Profile
 from hardware_profiles.supported import Supported
 from hardware_profiles.units import format_size
-from planner.measuring import probes
-from planner.measuring.fitting import Timed, fit_links, fit_steps
-from planner.measuring.machine import read_machine
+from planner.measuring.calibrating import probes
+from planner.measuring.calibrating.fitting import Timed, fit_links, fit_steps
+from planner.measuring.launching.machine import read_machine
 from planner.problem.build import cluster_of
 from planner.problem.problem import Cluster
 from planner.problem.result import Result

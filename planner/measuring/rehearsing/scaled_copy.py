@@ -13,8 +13,8 @@ from constraints.vocabulary import (
     Optimizer,
     runs_on,
 )
-from planner.measuring.fewer_rows import has_empty_block, rows_like, with_rows
-from planner.measuring.folding import Shape, folded, reshaped
+from planner.measuring.rehearsing.fewer_rows import has_empty_block, rows_like, with_rows
+from planner.measuring.rehearsing.folding import Shape, folded, reshaped
 from planner.problem.problem import Entry, FusedParams, Problem
 from planner.problem.result import Placement, Result, column_blocks
 from planner.problem.traits import feature_names, traits_of

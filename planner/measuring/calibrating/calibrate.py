@@ -13,9 +13,9 @@ from hardware_profiles.writing import profile_text
 from planner.io import atomic
 from planner.io.job import Job
 from planner.io.job_flags import check_output
-from planner.measuring.calibration_run import CalibrationRun
-from planner.measuring.machine import read_machine
-from planner.measuring.ranks import launched, on_launched_ranks, on_local_ranks
+from planner.measuring.calibrating.calibration_run import CalibrationRun
+from planner.measuring.launching.machine import read_machine
+from planner.measuring.launching.ranks import launched, on_launched_ranks, on_local_ranks
 from planner.report.progress import Progress, Say
 
 if TYPE_CHECKING:

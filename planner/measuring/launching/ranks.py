@@ -133,7 +133,7 @@ def _started(folder: Path, rank: int, world: int, local: int) -> "subprocess.Pop
     with (folder / f"{rank}.log").open("wb") as log:
         # In a session of its own, so that Ctrl-C reaches only this process, which then ends it.
         return subprocess.Popen(
-            [sys.executable, "-m", "planner.measuring.local_rank"],
+            [sys.executable, "-m", "planner.measuring.launching.local_rank"],
             cwd=folder,
             env=environment,
             stdin=subprocess.PIPE,

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 from constraints.errors import InputError, MissingRuntimeError, PlanningError, some_of
 from constraints.vocabulary import Device, Optimizer
 from constraints.warning import warn
-from planner.measuring.folding import Shape, shape_of, shape_within
-from planner.measuring.machine import Machine, read_machine
-from planner.measuring.ranks import has_group, launched, on_launched_ranks, on_local_ranks
-from planner.measuring.rehearsal import Rehearsal, RehearsalError, TableVerdict, Verdict
-from planner.measuring.rehearse_inference import rehearse_inference
-from planner.measuring.scaled_copy import ScaledCopy, unsafe_faults
+from planner.measuring.launching.machine import Machine, read_machine
+from planner.measuring.launching.ranks import has_group, launched, on_launched_ranks, on_local_ranks
+from planner.measuring.rehearsing.folding import Shape, shape_of, shape_within
+from planner.measuring.rehearsing.rehearsal import Rehearsal, RehearsalError, TableVerdict, Verdict
+from planner.measuring.rehearsing.rehearse_inference import rehearse_inference
+from planner.measuring.rehearsing.scaled_copy import ScaledCopy, unsafe_faults
 from planner.problem.problem import Cluster
 from planner.problem.result import Result
 from planner.report.progress import Progress, Say

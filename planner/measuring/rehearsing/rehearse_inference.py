@@ -4,10 +4,10 @@ import time
 
 from constraints.errors import InputError, MissingRuntimeError
 from constraints.vocabulary import INTEGER_TYPES
-from planner.measuring.fewer_rows import rows_like, with_rows
-from planner.measuring.machine import read_machine
-from planner.measuring.rehearsal import Rehearsal, TableVerdict
-from planner.measuring.scaled_copy import BATCH_SIZE, unsafe_faults
+from planner.measuring.launching.machine import read_machine
+from planner.measuring.rehearsing.fewer_rows import rows_like, with_rows
+from planner.measuring.rehearsing.rehearsal import Rehearsal, TableVerdict
+from planner.measuring.rehearsing.scaled_copy import BATCH_SIZE, unsafe_faults
 from planner.problem.result import Result
 from planner.verify.runnable import runnable
 

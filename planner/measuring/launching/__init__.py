@@ -1,0 +1,1 @@
+"""Finds or starts the ranks that a measurement, a rehearsal or a calibration runs on."""

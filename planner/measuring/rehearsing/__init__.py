@@ -1,0 +1,1 @@
+"""`Plan.rehearse()`: runs a scaled-down copy of a plan beside unsharded tables."""
