@@ -1,6 +1,7 @@
 """The base of all frozen, validated data, and field types that several models share."""
 
 import re
+import sys
 from collections.abc import Sequence
 from enum import Enum
 from typing import Annotated, Any, get_args
@@ -8,7 +9,7 @@ from typing import Annotated, Any, get_args
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from constraints.errors import InputError, bulleted, suggestion
-from constraints.vocabulary import DType, WeightType
+from constraints.vocabulary import OPTIMIZERS, DType, WeightType
 
 _DTYPE_SPELLINGS = {
     "qint8": "int8",
@@ -80,6 +81,17 @@ def lower_name(value: Any) -> Any:
     if isinstance(value, Enum):
         value = value.name
     return value.strip().lower() if isinstance(value, str) else value
+
+
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """`isinstance` without an import: an instance exists only if its module is loaded."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def respelt_optimizer(value: Any) -> Any:
+    """Our name for an optimizer that is spelt otherwise, such as `EXACT_SGD`. Else `value`."""
+    folded = str(value).lower().replace("_", "").replace("-", "").removeprefix("exact")
+    return next((name for name in OPTIMIZERS if name.replace("_", "") == folded), value)
 
 
 def one_or_many(value: Any) -> Any:

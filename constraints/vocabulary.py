@@ -38,6 +38,7 @@ ReplicaLayout = Literal["interleaved", "blocks"]
 REPLICA_LAYOUTS: Final[tuple[ReplicaLayout, ...]] = get_args(ReplicaLayout)
 CostModel = Literal["auto", "torchrec"]
 Objective = Literal["critical_path", "slowest_rank"]
+PolicyName = Literal["fastest", "headroom", "simple", "stable"]
 
 COST_MODELS: Final[tuple[CostModel, ...]] = get_args(CostModel)
 OBJECTIVES: Final[tuple[Objective, ...]] = get_args(Objective)

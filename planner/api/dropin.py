@@ -3,23 +3,21 @@
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 from constraints.errors import InfeasibleError, InputError, suggestion
+from constraints.vocabulary import Device
 from constraints.warning import warn, warn_here
-from planner.api.grouping import solve_grouped
 from planner.api.plan import Plan
-from planner.inputs.arguments import Arguments, checked_options
-from planner.inputs.previous import read_previous
-from planner.io.statistics_json import recorded_of
+from planner.api.solve import solve_prepared
+from planner.inputs.arguments import Arguments
 from planner.io.swap_log import report_lines
-from planner.problem.build import Origins
-from planner.problem.options import SolveOptions, policy_of, slowdown_warnings
-from planner.problem.replicas import replica_request
-from planner.problem.reserve import reserve_of, with_reserve
+from planner.problem.build import Inventory
+from planner.problem.options import SolveOptions
+from planner.problem.problem import Problem
 from planner.problem.result import Result
-from planner.report.progress import Progress
+from planner.problem.settings import settings_among
 from planner.runtime.applying.frozen import refuse_frozen
 from planner.runtime.applying.sharding_plan import build
 from planner.runtime.ranks.collective import from_first_rank, group_or_world, job_size
@@ -49,6 +47,30 @@ _REFUSED = {
     "callbacks": "they rewrite the plan, which would then be unverified. Say it in constraints",
     "plan_loader": "the stored plan would be lost. Pass its ShardingPlan as previous",
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SwappedJob(Arguments):
+    """The job of a `CpSatPlanner`, whose reserve comes from a torchrec `StorageReservation`.
+
+    `tables` is the `Inventory` that was read from `module`, and `hardware` is the `Topology`.
+    """
+
+    reservation: Any
+    module: Any = None
+
+    def inventory(self, device: Device) -> Inventory:
+        return cast(Inventory, self.tables)
+
+    def reserved(self, problem: Problem, inventory: Inventory) -> Problem:
+        if inventory.quantised and self.reservation is None:
+            # torchrec's default is for training, with six copies of the dense model.
+            return super().reserved(problem, inventory)
+        reservation = self.reservation or default_reservation()
+        cluster, reserve = reserved_cluster(
+            reservation, self.hardware, problem, self.module, self.sharders or (), self.constraints
+        )
+        return problem.model_copy(update={"cluster": cluster, "reserve": reserve})
 
 
 class CpSatPlanner(base.ShardingPlanner):
@@ -96,6 +118,7 @@ class CpSatPlanner(base.ShardingPlanner):
         progress: bool = False,
         **unknown: Any,
     ) -> None:
+        settings = settings_among(locals())
         with as_planner_errors():
             for (name, reason), part in zip(
                 _REFUSED.items(), (callbacks, plan_loader), strict=True
@@ -115,39 +138,27 @@ class CpSatPlanner(base.ShardingPlanner):
                 raise InputError("storage_reservation must be a torchrec StorageReservation.")
             self._topology = default_topology() if topology is None else topology
             self._cluster = read_topology(self._topology)
-            self._options = checked_options(options)
-            self._replicas = replica_request(replicas, replica_layout, sync_every)
-            self._policy = policy_of(
-                policy, slowdown, read_previous(previous), keep_optimizer_state
-            )
-            statistics = None if statistics is None else recorded_of(statistics)
+            job = _SwappedJob(
+                None,
+                exact_partition=True,
+                drop_in=True,
+                hardware=self._topology,
+                reservation=storage_reservation,
+                **settings,
+            ).with_objects_loaded()
+            # So that a mistake in these is raised where it was made.
+            job.replica_request()
+            job.chosen_policy()
             if timeout_seconds is not None:
-                self._options = SolveOptions(
-                    **{**dict(self._options), "time_limit": timeout_seconds}
-                )
+                limited = {**dict(options or {}), "time_limit": timeout_seconds}
+                job = replace(job, options=SolveOptions(**limited))
         parts = (proposer, partitioner, performance_model, stats)
         self._ignored = [
             f"{name} ({reason})"
             for (name, reason), part in zip(_IGNORED.items(), parts, strict=True)
             if part not in (None, [])
         ]
-        self._warnings = slowdown_warnings(policy, slowdown, self._policy)
-        self._batch_size, self._enumerator = batch_size, enumerator
-        self._storage_reservation = storage_reservation
-        self._job = Arguments(
-            None,
-            constraints=constraints,
-            use=use,
-            statistics=statistics,
-            pipeline=pipeline,
-            variable_batch=variable_batch,
-            cost_model=cost_model,
-            objective=objective,
-            mode=mode,
-            exact_partition=True,
-            drop_in=True,
-        )
-        self._progress = progress
+        self._job, self._enumerator, self._progress = job, enumerator, progress
         # The size of the process group, while `collective_plan` runs.
         self._group_size: int | None = None
         self._module: Any = None
@@ -204,9 +215,9 @@ class CpSatPlanner(base.ShardingPlanner):
             return None
         if not inventory.quantised:
             refuse_frozen(module, sharders)
-        job = read_enumerator(
+        listed = read_enumerator(
             self._enumerator,
-            self._batch_size,
+            self._job.batch_size,
             self._job.constraints,
             self._topology,
             module,
@@ -214,47 +225,28 @@ class CpSatPlanner(base.ShardingPlanner):
             [(entry.table.module, entry.table.name) for entry in inventory.entries],
             inventory.quantised,
         )
-        if ignored := list(dict.fromkeys([*self._ignored, *job.ignored])):
+        if ignored := list(dict.fromkeys([*self._ignored, *listed.ignored])):
             warnings.append(f"CpSatPlanner ignores {'; '.join(ignored)}.")
-        problem = replace(
+        ranks, planned = self._group_size or job_size(), self._cluster.world_size
+        part_of_job = ranks > planned and not inventory.quantised
+        job = replace(
             self._job,
-            batch_size=job.batch_size,
-            constraints=job.constraints,
-            pipeline=self._job.pipeline or (None if inventory.quantised else job.pipeline),
-        ).problem_on(self._cluster, inventory)
-        warnings += self._warnings
-        ranks = self._group_size or job_size()
-        if ranks > self._cluster.world_size and problem.mode == "training":
-            problem = problem.model_copy(update={"part_of_job": True})
-            warnings.append(_part_of_job_warning(ranks, self._cluster.world_size))
-        if inventory.quantised and self._storage_reservation is None:
-            # torchrec's default is for training, with six copies of the dense model.
-            reserve = reserve_of(problem, None, inventory.dense_bytes)
-            problem = with_reserve(problem, reserve)
-        else:
-            reservation = self._storage_reservation or default_reservation()
-            cluster, reserve = reserved_cluster(
-                reservation, self._topology, problem, module, sharders, job.constraints
-            )
-            problem = problem.model_copy(update={"cluster": cluster, "reserve": reserve})
-        origins = Origins(reserve, job.constraints, self._job.use)
+            tables=inventory,
+            module=module,
+            sharders=sharders,
+            batch_size=listed.batch_size,
+            constraints=listed.constraints,
+            pipeline=self._job.pipeline or (None if inventory.quantised else listed.pipeline),
+            part_of_job=part_of_job,
+        ).prepared()
+        if part_of_job:
+            job.warnings.append(_part_of_job_warning(ranks, planned))
         try:
-            with Progress(self._progress) as line:
-                result = solve_grouped(
-                    problem,
-                    self._replicas,
-                    self._options,
-                    warnings,
-                    line.say_figures,
-                    self._policy,
-                    origins,
-                    emit,
-                    start + self._options.time_limit,
-                )
+            result = solve_prepared(job, start, self._progress, emit)
         except InfeasibleError as error:
-            if problem.part_of_job:
-                emit(_part_of_job_warning(ranks, self._cluster.world_size))
-            if lacks_storage(error, problem):
+            if part_of_job:
+                emit(_part_of_job_warning(ranks, planned))
+            if lacks_storage(error, job.problem):
                 raise InsufficientStorageError(*error.args) from None
             raise
         if _LOGGER.isEnabledFor(logging.INFO):

@@ -6,13 +6,13 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from constraints.errors import InputError, bulleted
-from constraints.vocabulary import Mode, Objective
+from constraints.vocabulary import Mode, Objective, PolicyName
 from planner.cost.usage import Usage, usage_of
 from planner.inputs.hardware import read_hardware
 from planner.io import atomic, plan_json
-from planner.problem.options import PolicyName
 from planner.problem.replicas import collection_arguments, of_one_group, whole_job
 from planner.problem.result import Result, fingerprint_of
+from planner.problem.settings import settings_among
 from planner.problem.traits import traits_of
 from planner.report.proof import Proof, proof_of
 from planner.report.summary import summary_view, title_of
@@ -257,26 +257,7 @@ class Plan:
         from planner.audit.imported import audited
         from planner.inputs.arguments import Arguments
 
-        job = Arguments(
-            model,
-            hardware,
-            batch_size=batch_size,
-            world_size=world_size,
-            local_world_size=local_world_size,
-            optimizer=optimizer,
-            constraints=constraints,
-            use=use,
-            sharders=sharders,
-            statistics=statistics,
-            reserve=reserve,
-            pipeline=pipeline,
-            variable_batch=variable_batch,
-            cost_model=cost_model,
-            objective=objective,
-            replicas=replicas,
-            sync_every=sync_every,
-            replica_layout=replica_layout,
-        )
+        job = Arguments(model, **settings_among(locals()))
         return cls(audited(sharding_plan, job), sharders)
 
     def compare_with_torchrec(

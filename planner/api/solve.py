@@ -11,10 +11,10 @@ from constraints.warning import warn, warn_here
 from planner.api.grouping import solve_grouped
 from planner.api.plan import Plan
 from planner.api.statistics import Statistics
-from planner.inputs.arguments import PUBLIC_ARGUMENTS, Arguments, checked_options
-from planner.inputs.previous import read_previous
-from planner.problem.options import SolveOptions, policy_of, slowdown_warnings
+from planner.inputs.arguments import Arguments, Prepared
+from planner.problem.options import SolveOptions
 from planner.problem.result import Result
+from planner.problem.settings import settings_among
 from planner.report.progress import Progress
 
 
@@ -102,13 +102,13 @@ def plan(
         InfeasibleError: No valid plan exists.
         TimeLimitError: Time ran out before any plan was found.
     """
-    given = {name: value for name, value in locals().items() if name in PUBLIC_ARGUMENTS}
-    arguments = Arguments(**given)
+    given = settings_among(locals())
+    arguments = Arguments(tables, **given)
     if process_group is None:
         try:
             return Plan(solve_job(arguments, progress, warn=warn), sharders)
         except InfeasibleError as error:
-            error.job = {name: value for name, value in given.items() if value is not None}
+            error.job = {"tables": tables, **given}
             raise
     from planner.runtime.ranks.collective import from_first_rank, group_or_world
 
@@ -119,28 +119,31 @@ def plan(
     return Plan(result, sharders)
 
 
-def solve_job(
-    job: Arguments,
+def solve_job(job: Arguments, progress: bool, warn: Callable[[str], None]) -> Result:
+    start = time.monotonic()
+    return solve_prepared(job.prepared(), start, progress, warn)
+
+
+def solve_prepared(
+    job: Prepared,
+    start: float,
     progress: bool = False,
-    diagnosed: bool = True,
     warn: Callable[[str], None] | None = None,
+    diagnosed: bool = True,
 ) -> Result:
-    """Plans the job. Unless `diagnosed`, an `InfeasibleError` holds only the limits."""
-    start, read = time.monotonic(), job.with_files_read()
-    options = checked_options(read.options)
-    keeps_state = True if read.keep_optimizer_state is None else read.keep_optimizer_state
-    policy = policy_of(read.policy, read.slowdown, read_previous(read.previous), keeps_state)
-    problem, origins, warnings = read.prepared()
-    warnings += slowdown_warnings(read.policy, read.slowdown, policy)
+    """Plans the job, whose time limit counts from `start` on the clock of `time.monotonic()`.
+
+    Unless `diagnosed`, an `InfeasibleError` holds only the limits.
+    """
     with Progress(progress) as line:
         return solve_grouped(
-            problem,
-            read.replica_request(),
-            options,
-            warnings,
+            job.problem,
+            job.replicas,
+            job.options,
+            job.warnings,
             line.say_figures,
-            policy,
-            origins if diagnosed else None,
-            warn=warn,
-            deadline=start + options.time_limit,
+            job.policy,
+            job.origins if diagnosed else None,
+            warn,
+            start + job.options.time_limit,
         )

@@ -23,8 +23,9 @@ def audited(sharding_plan: Any, job: Arguments) -> Result:
             f"model must be the nn.Module that the plan is for, not a {type(job.tables).__name__}. "
             "Its tables may be on the meta device."
         )
-    problem, _, warnings = job.prepared()
-    if request := job.replica_request():
+    prepared = job.prepared()
+    problem = prepared.problem
+    if request := prepared.replicas:
         if problem.mode == "inference":
             refuse_unreplicable(problem)
         if request.replicas is None:
@@ -33,7 +34,7 @@ def audited(sharding_plan: Any, job: Arguments) -> Result:
         request = request._replace(layout=request.layout or "interleaved")
         problem = of_one_group(problem, replications_of(problem, request)[0])
     keys = [(entry.table.module, entry.table.name) for entry in problem.entries]
-    return imported_result(sharding_plan, problem, keys, SolveOptions(), warnings)
+    return imported_result(sharding_plan, problem, keys, SolveOptions(), prepared.warnings)
 
 
 def imported_result(

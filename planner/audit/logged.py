@@ -6,7 +6,7 @@ from dataclasses import replace
 from constraints.errors import InputError, bulleted
 from constraints.vocabulary import KERNELS
 from planner.audit.comparison import Contest
-from planner.inputs.arguments import Arguments, checked_options
+from planner.inputs.arguments import Arguments
 from planner.inputs.logged import logged_arguments
 from planner.io.logged_plan import PlannerLog
 from planner.pipeline import solve_problem
@@ -28,8 +28,7 @@ def logged_contest(log: PlannerLog, job: Arguments, progress: bool) -> Contest:
     job = replace(job, **logged_arguments(log, vars(job)))
     # A job that runs `CpSatPlanner` is limited to the choices that `CpSatPlanner` can make.
     job = replace(job, drop_in=log.by_swap)
-    options = checked_options(job.options)
-    problem, origins, warnings = job.prepared()
+    problem, origins, warnings, options, *_ = job.prepared()
     theirs, notes = None, [_UNCONSTRAINED]
     if problem.cluster.calibration and not log.by_swap:
         notes.append("torchrec searched by its own formulas. Both plans are priced by ours.")

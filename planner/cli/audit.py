@@ -7,20 +7,14 @@ from constraints.errors import InputError
 from planner.cli import flags
 from planner.cli.output import check_outputs, print_json, shows_progress
 
-# A logged plan is one group's, and is compared with the fastest.
-_FLAGS = (
-    *("hardware", "optimizer", "world_size", "local_world_size", "batch_size", "reserve"),
-    *("pipeline", "variable_batch", "cost_model", "objective", "use", "rule", "statistics"),
-    *("time_limit", "effort"),
-)
-
 
 @flags.of_a_job(
-    _FLAGS,
-    optimizer=Annotated[str | None, flags.option("NAME", "The tables' optimizer.")],
-    world_size=Annotated[int | None, flags.option("N", "Ranks. Default: the log's.")],
-    batch_size=Annotated[int | None, flags.option("N", "Per rank. Default: the log's.")],
-    reserve=Annotated[str | None, flags.option("AMOUNT", "As 20% or 12GiB. Default: the log's.")],
+    # A logged plan is one group's, states its mode, and is compared with the fastest.
+    without=(*flags.OF_POLICIES, *flags.OF_REPLICAS, "mode"),
+    optimizer="The tables' optimizer.",
+    world_size="Ranks. Default: the log's.",
+    batch_size="Per rank. Default: the log's.",
+    reserve="As 20% or 12GiB. Default: the log's.",
 )
 def audit(
     log: Annotated[Path, flags.argument("LOG", "A job's output, with its Planner Statistics.")],

@@ -10,21 +10,14 @@ from planner.cli import flags
 from planner.cli.failure import DOES_NOT_HOLD
 from planner.cli.output import check_plans, print_json
 
-# What decides whether a plan is valid, and its step. The rest only steers a search.
-_FLAGS = (
-    *("hardware", "world_size", "local_world_size", "optimizer", "batch_size", "reserve"),
-    *("pipeline", "variable_batch", "cost_model", "objective", "statistics"),
-)
-
 
 @flags.of_a_job(
-    _FLAGS,
-    local_world_size=Annotated[int | None, flags.option("N", "Ranks per host.")],
-    optimizer=Annotated[str | None, flags.option("NAME", "The tables' optimizer.")],
-    batch_size=Annotated[int | None, flags.option("N", "Samples per rank.")],
-    reserve=Annotated[
-        str | None, flags.option("AMOUNT", "Memory kept for all but the tables, as 20% or 12GiB.")
-    ],
+    # These steer a search, or are fixed by the plan.
+    without=(*flags.OF_POLICIES, *flags.OF_REPLICAS, "mode", "use", "rule", "time_limit", "effort"),
+    local_world_size="Ranks per host.",
+    optimizer="The tables' optimizer.",
+    batch_size="Samples per rank.",
+    reserve="Memory kept for all but the tables, as 20% or 12GiB.",
 )
 def check(
     file: flags.PlanFile,

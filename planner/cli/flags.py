@@ -1,12 +1,14 @@
 """The arguments and options that several commands share."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_origin
 
 import typer
+
+from planner.problem.settings import SETTINGS, Declaration
 
 
 def option(metavar: str, text: str, *names: str) -> Any:
@@ -37,89 +39,20 @@ JobFile = Annotated[
     ),
 ]
 
+
+def _flag(declaration: Declaration) -> Any:
+    kind, metavar, text, _ = declaration
+    if kind is bool:
+        return Annotated[bool | None, typer.Option(*filter(None, [metavar]), help=text)]
+    # Names stay text here, so that a mistyped one gets the same suggestion as in `plan()`.
+    return Annotated[(str if get_origin(kind) is Literal else kind) | None, option(metavar, text)]
+
+
 # The flags that describe a job, in the order of `--help`. An absent one leaves a file's value.
 JOB: dict[str, Any] = {
-    "hardware": Annotated[
-        list[str] | None,
-        option(
-            "PROFILE", "A name such as a100-80gb, a file, or auto. Repeat for hosts that differ."
-        ),
-    ],
-    "world_size": Annotated[int | None, option("N", "The number of ranks.")],
-    "batch_size": Annotated[int | None, option("N", "Samples per rank. Default: 512.")],
-    "local_world_size": Annotated[
-        int | None, option("N", "Ranks per host. Default: the profile's.")
-    ],
-    "optimizer": Annotated[
-        str | None, option("NAME", "sgd (the default), adagrad, rowwise_adagrad, adam, ...")
-    ],
-    "reserve": Annotated[
-        str | None,
-        option(
-            "AMOUNT",
-            "Memory kept for all but the tables, as 20% or 12GiB. "
-            "Default: 15% and 20 batches of ids.",
-        ),
-    ],
-    "pipeline": Annotated[
-        str | None,
-        option("NAME", "The train pipeline: base (the default), sparse_dist or prefetch."),
-    ],
-    "variable_batch": Annotated[
-        bool | None, typer.Option(help="Whether features have batch sizes of their own.")
-    ],
-    "cost_model": Annotated[
-        str | None, option("NAME", "auto, or torchrec for its formulas alone. Default: auto.")
-    ],
-    "objective": Annotated[
-        str | None,
-        option(
-            "NAME",
-            "How ranks' times make a step: critical_path or slowest_rank. "
-            "Default: the first, except with --cost-model torchrec.",
-        ),
-    ],
-    "mode": Annotated[str | None, option("NAME", "training (the default) or inference.")],
-    "replicas": Annotated[
-        str | None,
-        option("N|auto", "2D parallelism: groups that each hold all tables. Default: 1."),
-    ],
-    "sync_every": Annotated[
-        int | None, option("STEPS", "How often replicas are averaged. Default: 1.")
-    ],
-    "replica_layout": Annotated[
-        str | None, option("NAME", "interleaved or blocks. Default: the faster.")
-    ],
-    "use": Annotated[
-        list[str] | None,
-        option(
-            "SHORTHAND", "Allow only these types and kernels, such as row_wise:fused. Repeatable."
-        ),
-    ],
+    **{name: _flag(one) for name, one in SETTINGS.items() if one.written_as},
     "rule": Annotated[
         list[str] | None, option("KEY=SHORTHAND", "A rule, such as 'user_*=row_wise'. Repeatable.")
-    ],
-    "policy": Annotated[
-        str | None, option("NAME", "fastest (the default), headroom, simple, or stable.")
-    ],
-    "slowdown": Annotated[
-        str | None, option("SHARE", "What a policy other than fastest may cost. Default: 5%.")
-    ],
-    "previous": Annotated[
-        Path | None,
-        option(
-            "PATH", "A plan, checkpoint folder or log to stay close to. Implies --policy stable."
-        ),
-    ],
-    "keep_optimizer_state": Annotated[
-        bool | None,
-        typer.Option(
-            "--keep-optimizer-state/--drop-optimizer-state",
-            help="With --previous: whether its optimizer state must still load. Default: it must.",
-        ),
-    ],
-    "statistics": Annotated[
-        Path | None, option("FILE", "Pooling factors and skew, as Statistics.to_json() saves them.")
     ],
     "time_limit": Annotated[
         float | None, option("SECONDS", "A safety cap on planning. Default: 300.")
@@ -128,17 +61,20 @@ JOB: dict[str, Any] = {
         float | None, option("TIMES", "Search this many times as long. Default: 1.")
     ],
 }
+OF_POLICIES = ("policy", "slowdown", "previous", "keep_optimizer_state")
+OF_REPLICAS = ("replicas", "sync_every", "replica_layout")
 
 
 def of_a_job(
-    names: Iterable[str] = JOB, **reworded: Any
+    without: Collection[str] = (), **reworded: str
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Gives a command these flags of `JOB`, in place of its parameter `settings`.
+    """Gives a command the flags of `JOB`, less `without`, in place of its parameter `settings`.
 
     `settings` then holds their values, as the keyword arguments of `job_with_flags`. `reworded`
-    has the annotations of flags whose help differs in this command.
+    has the help of flags where it differs in this command.
     """
-    annotations = {name: reworded.get(name, JOB[name]) for name in names}
+    annotations = {name: one for name, one in JOB.items() if name not in without}
+    annotations |= {n: _flag(SETTINGS[n]._replace(description=s)) for n, s in reworded.items()}
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @wraps(command)

@@ -1,14 +1,13 @@
-"""The arguments of `plan()`: reads them into a `Problem`."""
+"""Reads a job's tables and settings into a `Problem`."""
 
 import os
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from constraints.errors import InputError, suggestion
 from constraints.matching import merged
-from constraints.schema import lower_name
+from constraints.schema import is_instance, lower_name, respelt_optimizer
 from constraints.vocabulary import (
     COST_MODELS,
     MODES,
@@ -21,61 +20,51 @@ from constraints.vocabulary import (
 )
 from planner.inputs.hardware import as_profiles, read_hardware
 from planner.inputs.logged import logged_arguments
+from planner.inputs.previous import read_previous
 from planner.io.job import is_job_file, read_job
 from planner.io.planner_log import log_in
 from planner.io.statistics_json import recorded_of
 from planner.io.tables import read_tables_file, read_tables_frame
 from planner.problem.build import Inventory, Origins, problem_of
-from planner.problem.options import SolveOptions
-from planner.problem.problem import Cluster, Entry, Problem, matcher_of
+from planner.problem.options import Policy, SolveOptions, policy_of, slowdown_warnings
+from planner.problem.problem import Cluster, Entry, Problem, Reserve, matcher_of
 from planner.problem.replicas import ReplicaRequest, replica_request
 from planner.problem.reserve import reserve_of, with_reserve
+from planner.problem.settings import Settings
 from planner.problem.table import Table
 from planner.statistics.apply import with_statistics
 
 DEFAULT_BATCH_SIZE = 512
+_Job = TypeVar("_Job", bound="Arguments")
+# The settings that `Problem` holds in another form than they are given in.
+_CONVERTED = ("reserve", "use", "cost_model", "objective")
 
 
 class Prepared(NamedTuple):
+    """A job that has been read and checked, and is ready for the search."""
+
     problem: Problem
     origins: Origins
     # The warnings that reading the inputs gave.
     warnings: list[str]
+    options: SolveOptions
+    policy: Policy
+    replicas: ReplicaRequest | None
 
 
 @dataclass(frozen=True)
-class Arguments:
-    """The arguments of `plan()`, with None for any that was not given."""
+class Arguments(Settings):
+    """A job's tables and settings. `prepared()` is the one way from them to a `Problem`.
+
+    A subclass may take the cluster, the tables or the reserve from elsewhere.
+    """
 
     tables: Any
-    hardware: Any = None
-    batch_size: int | None = None
-    world_size: int | None = None
-    local_world_size: int | None = None
-    optimizer: Any = None
-    constraints: Mapping[str, Any] | None = None
-    use: Any = None
-    sharders: Sequence[Any] | None = None
-    policy: str | None = None
-    slowdown: float | str | None = None
-    previous: Any = None
-    keep_optimizer_state: bool | None = None
-    statistics: Any = None
-    reserve: float | str | None = None
-    pipeline: str | None = None
-    variable_batch: bool | None = None
-    cost_model: str | None = None
-    objective: str | None = None
-    mode: str | None = None
-    replicas: int | str | None = None
-    sync_every: int | None = None
-    replica_layout: str | None = None
-    options: SolveOptions | None = None
+    # The rest is set by the way in, and not by users. `Problem` explains the last three.
     warnings: tuple[str, ...] = ()
-    # As in torchrec's planner, min_partition gives the width of column shards, and is no floor.
     exact_partition: bool | None = None
-    # The job's own DistributedModelParallel and optimizers run the plan.
     drop_in: bool | None = None
+    part_of_job: bool | None = None
 
     def with_files_read(self) -> "Arguments":
         """A copy with `tables` read from its file. A job file or log fills unset arguments."""
@@ -95,22 +84,47 @@ class Arguments:
             read = replace(read, tables=tables, warnings=(*read.warnings, *warnings))
         return read
 
+    def with_objects_loaded(self: _Job) -> _Job:
+        """A copy with `statistics` and `previous` read and `options` checked, to plan it often."""
+        if self.options is not None and not isinstance(self.options, SolveOptions):
+            raise InputError(
+                f"options must be a SolveOptions, not a {type(self.options).__name__}."
+            )
+        statistics = None if self.statistics is None else recorded_of(self.statistics)
+        return replace(self, statistics=statistics, previous=read_previous(self.previous))
+
+    def with_profiles(self: _Job) -> _Job:
+        """A copy with its hardware loaded, so that a file is read, and `auto` detected, once."""
+        return self if self.hardware is None else replace(self, hardware=as_profiles(self.hardware))
+
     def prepared(self) -> Prepared:
-        read, warnings = self.with_files_read(), list[str]()
-        if read.hardware is None:
+        """Reads and checks the whole job. Raises `InputError` if it cannot be used as given."""
+        read, warnings = self.with_files_read().with_objects_loaded().with_profiles(), list[str]()
+        policy, request = read.chosen_policy(), read.replica_request()
+        cluster = read.cluster(warnings)
+        inventory = read.inventory(cluster.device)
+        problem = read.reserved(read.problem_on(cluster, inventory), inventory)
+        warnings += [*read.warnings, *inventory.warnings]
+        warnings += slowdown_warnings(read.policy, read.slowdown, policy)
+        profiles = None if hasattr(read.hardware, "compute_device") else read.hardware
+        origins = Origins(problem.reserve or Reserve(), read.constraints, read.use, profiles)
+        return Prepared(problem, origins, warnings, read.options or SolveOptions(), policy, request)
+
+    def cluster(self, warnings: list[str]) -> Cluster:
+        if self.hardware is None:
             raise InputError("Give hardware: a profile such as 'a100-80gb', its file, or 'auto'.")
-        profiles = as_profiles(read.hardware)
-        cluster = read_hardware(profiles, read.world_size, read.local_world_size, warnings)
-        inventory = inventory_of(read.tables, read.sharders, cluster.device)
-        problem = read.problem_on(cluster, inventory)
-        reserve = reserve_of(problem, read.reserve, inventory.dense_bytes)
-        hardware = None if hasattr(profiles, "compute_device") else profiles
-        origins = Origins(reserve, read.constraints, read.use, hardware)
-        return Prepared(
-            with_reserve(problem, reserve),
-            origins,
-            [*warnings, *read.warnings, *inventory.warnings],
-        )
+        return read_hardware(self.hardware, self.world_size, self.local_world_size, warnings)
+
+    def inventory(self, device: Device) -> Inventory:
+        return inventory_of(self.tables, self.sharders, device)
+
+    def reserved(self, problem: Problem, inventory: Inventory) -> Problem:
+        """The problem with the job's reserve held back. It may add to the inventory's warnings."""
+        return with_reserve(problem, reserve_of(problem, self.reserve, inventory.dense_bytes))
+
+    def chosen_policy(self) -> Policy:
+        keeps_state = True if self.keep_optimizer_state is None else self.keep_optimizer_state
+        return policy_of(self.policy, self.slowdown, self.previous, keeps_state)
 
     def mode_of(self, inventory: Inventory, cluster: Cluster) -> Mode:
         implied: Mode = "inference" if inventory.quantised else "training"
@@ -159,38 +173,28 @@ class Arguments:
 
     def problem_on(self, cluster: Cluster, inventory: Inventory) -> Problem:
         """Builds the `Problem`, without its reserve. It adds to the inventory's warnings."""
+        stored: dict[str, Any] = {"batch_size": DEFAULT_BATCH_SIZE}
+        stored |= {name: value for name in STORED if (value := getattr(self, name)) is not None}
+        resolved: dict[str, Any] = {
+            "optimizer": optimizer_of(self.optimizer),
+            "cost_model": self.cost_model_name(),
+            "objective": self.objective_name(),
+            "mode": self.mode_of(inventory, cluster),
+        }
         problem = problem_of(
-            inventory,
-            cluster,
-            DEFAULT_BATCH_SIZE if self.batch_size is None else self.batch_size,
-            optimizer_of(self.optimizer),
-            self.constraints,
-            self.use,
-            pipeline=self.pipeline,
-            variable_batch=self.variable_batch,
-            exact_partition=bool(self.exact_partition),
-            drop_in=bool(self.drop_in),
-            cost_model=self.cost_model_name(),
-            objective=self.objective_name(),
-            mode=self.mode_of(inventory, cluster),
+            inventory, cluster, constraints=self.constraints, use=self.use, **stored | resolved
         )
         if self.statistics is None:
             return problem
         return with_statistics(problem, recorded_of(self.statistics), inventory.warnings)
 
 
-# The fields of `Arguments` that users give. The others are set by the way in.
-PUBLIC_ARGUMENTS = tuple(
+# The arguments that `Problem` stores under their own name, and so a saved plan too.
+STORED = tuple(
     one.name
     for one in fields(Arguments)
-    if one.name not in ("warnings", "exact_partition", "drop_in")
+    if one.name in Problem.model_fields and one.name not in _CONVERTED
 )
-
-
-def checked_options(options: SolveOptions | None) -> SolveOptions:
-    if options is not None and not isinstance(options, SolveOptions):
-        raise InputError(f"options must be a SolveOptions, not a {type(options).__name__}.")
-    return options or SolveOptions()
 
 
 def entries_of(tables: Any) -> list[Entry]:
@@ -246,13 +250,7 @@ def optimizer_of(given: Any) -> Optimizer | None:
     if given is None:
         return None
     spelling = str(getattr(given, "__name__", getattr(given, "name", given)))
-    folded = spelling.lower().replace("_", "").replace("-", "").removeprefix("exact")
     for name in OPTIMIZERS:
-        if name.replace("_", "") == folded:
+        if name == respelt_optimizer(spelling):
             return name
     raise InputError(f"optimizer {spelling!r} is not supported. {suggestion(spelling, OPTIMIZERS)}")
-
-
-def is_instance(value: Any, module: str, name: str) -> bool:
-    """`isinstance` without an import: an instance exists only if its module is loaded."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))

@@ -7,7 +7,7 @@ from typing import Any
 
 from constraints.errors import InputError, some_of
 from constraints.matching import qualified
-from planner.inputs.arguments import is_instance
+from constraints.schema import is_instance
 from planner.io import plan_json
 from planner.io.checkpoint import is_checkpoint, read_checkpoint
 from planner.io.job_flags import is_plan_file

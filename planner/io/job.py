@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_origin
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, create_model
 
 from constraints.errors import InputError, suggestion
 from constraints.files.document import SUFFIXES, read_document
@@ -16,33 +16,23 @@ from constraints.files.locations import PlacedList, PlacedMapping
 from constraints.files.node import Node
 from constraints.matching import as_rule
 from constraints.rule import Role, Rule, fields_with
-from constraints.schema import ByName, Count, Frozen
+from constraints.schema import ByName, Count, Frozen, respelt_optimizer
 from constraints.use import read_use
 from constraints.vocabulary import (
-    OPTIMIZERS,
-    CostModel,
-    Mode,
-    Objective,
     Optimizer,
-    Pipeline,
-    ReplicaLayout,
 )
 from hardware_profiles.catalogue import AUTO, find_profile, path_from, profile_of
 from hardware_profiles.profile import Profile
 from hardware_profiles.units import parse_size
 from planner.io.tables.document import FREE_PREFIX, is_table, tables_of
 from planner.io.tables.rows import required_in
-from planner.problem.options import PolicyName, SolveOptions, policy_of, share_of
+from planner.problem.options import SolveOptions, policy_of, share_of
 from planner.problem.problem import Ranks
 from planner.problem.replicas import replica_request
+from planner.problem.settings import SETTINGS
 from planner.problem.table import Table
 
 FORMAT_VERSION = 1
-
-
-def _optimizer_name(value: Any) -> Any:
-    spelling = str(value).lower().replace("_", "").replace("-", "").removeprefix("exact")
-    return next((name for name in OPTIMIZERS if name.replace("_", "") == spelling), value)
 
 
 def _reserve(value: Any) -> Any:
@@ -67,60 +57,32 @@ def _replicas(value: Any) -> Any:
     return (request.replicas or "auto") if request else 1
 
 
-class Settings(Frozen):
-    world_size: Ranks | None = Field(default=None, description="The number of ranks.")
-    local_world_size: Ranks | None = Field(default=None, description="Ranks per host.")
-    batch_size: Count | None = Field(default=None, description="Samples per rank.")
-    optimizer: Annotated[Optimizer, BeforeValidator(_optimizer_name)] | None = Field(
-        default=None, description="The tables' optimizer."
-    )
-    reserve: Annotated[float | str, BeforeValidator(_reserve)] | None = Field(
-        default=None, description="Memory kept for all but the tables: 0.15, 15% or 12GiB."
-    )
-    pipeline: Annotated[Pipeline, ByName] | None = Field(
-        default=None, description="The train pipeline, whose batches in flight take memory."
-    )
-    variable_batch: bool | None = Field(
-        default=None, description="Whether features have batch sizes of their own."
-    )
-    cost_model: Annotated[CostModel, ByName] | None = Field(
-        default=None, description="torchrec prices time by its formulas alone."
-    )
-    objective: Annotated[Objective, ByName] | None = Field(
-        default=None, description="How ranks' times make a step: phase by phase, or in total."
-    )
-    mode: Annotated[Mode, ByName] | None = Field(
-        default=None, description="inference plans a forward pass of quantised tables."
-    )
-    replicas: Annotated[Ranks | Literal["auto"], BeforeValidator(_replicas)] | None = Field(
-        default=None, description="2D parallelism: the groups that each hold all tables, or auto."
-    )
-    sync_every: Count | None = Field(
-        default=None, description="The steps between two averagings of the replicas."
-    )
-    replica_layout: Annotated[ReplicaLayout, ByName] | None = Field(
-        default=None,
-        description="interleaved makes replicas neighbours, and blocks a group's ranks.",
-    )
-    policy: Annotated[PolicyName, ByName] | None = Field(
-        default=None, description="What makes one plan better than another."
-    )
-    slowdown: Annotated[float | str, BeforeValidator(_slowdown)] | None = Field(
-        default=None, description="What headroom and simple may cost: 0.05 or 5%."
-    )
+# These have readers of their own. Every other key holds a single value.
+_NESTED = ("hardware", "use", "constraints", "options", "statistics")
+# Types that check more than a setting's declared one, so that the error can name its line.
+_CHECKED_TYPES: dict[str, Any] = {
+    "world_size": Ranks,
+    "local_world_size": Ranks,
+    "optimizer": Annotated[Optimizer, BeforeValidator(respelt_optimizer)],
+    "reserve": Annotated[float | str, BeforeValidator(_reserve)],
+    "replicas": Annotated[Ranks | Literal["auto"], BeforeValidator(_replicas)],
+    "slowdown": Annotated[float | str, BeforeValidator(_slowdown)],
+}
 
 
-# The keys that only a job has, and a tables file does not.
-JOB_KEYS = (
-    "format_version",
-    "hardware",
-    "use",
-    "rules",
-    "constraints",
-    "options",
-    "statistics",
-    *Settings.model_fields,
+def _field(name: str) -> Any:
+    kind, description = SETTINGS[name].written_as, SETTINGS[name].description
+    declared = Annotated[kind, ByName] if get_origin(kind) is Literal else kind
+    checked = _CHECKED_TYPES.get(name, Count if kind is int else declared)
+    return checked | None, Field(default=None, description=description)
+
+
+_IN_FILE = [name for name, declaration in SETTINGS.items() if declaration.in_job_file]
+SingleValues = create_model(
+    "SingleValues", __base__=Frozen, **{n: _field(n) for n in _IN_FILE if n not in _NESTED}
 )
+# The keys that only a job has, and a tables file does not.
+JOB_KEYS = ("format_version", "rules", *_IN_FILE)
 
 
 @dataclass
@@ -190,8 +152,8 @@ class _Reader:
             self.errors.add(
                 given["constraints"], "is another name for rules. Keep one.", "constraints"
             )
-        plain = {key: given[key].data() for key in Settings.model_fields if key in given}
-        if settings := self.errors.build(Settings, root, plain):
+        plain = {key: given[key].data() for key in SingleValues.model_fields if key in given}
+        if settings := self.errors.build(SingleValues, root, plain):
             self.job.arguments |= {key: getattr(settings, key) for key in plain}
         readers: dict[str, Callable[[Node], Any]] = {
             "tables": self._tables,

@@ -9,7 +9,7 @@ from constraints.schema import one_or_many
 from constraints.use import Use
 from hardware_profiles.profile import Profile
 from hardware_profiles.units import parse_size, parse_speed
-from planner.io.job import FORMAT_VERSION, Settings
+from planner.io.job import FORMAT_VERSION, SingleValues
 from planner.io.tables.document import FREE_PREFIX
 from planner.problem.options import SolveOptions
 from planner.problem.table import FIELD_SPELLINGS, Table
@@ -35,7 +35,7 @@ class _AsWritten(GenerateJsonSchema):
 
 
 def json_schema() -> _Schema:
-    models = (Settings, Table, Profile, Rule, Use, SolveOptions)
+    models = (SingleValues, Table, Profile, Rule, Use, SolveOptions)
     _, whole = models_json_schema(
         [(model, "validation") for model in models], schema_generator=_AsWritten
     )
@@ -51,7 +51,7 @@ def json_schema() -> _Schema:
         | {"description": "A file's path, a list of tables, or a mapping of them by name."},
         "hardware": _any_of(host, _list_of(host))
         | {"description": "A profile's name, file or fields, or a list with one for each host."},
-        **parts.pop("Settings")["properties"],
+        **parts.pop("SingleValues")["properties"],
         "use": _ref("Use"),
         "rules": rules | {"description": "A rule for each table name, qualified name or glob."},
         "constraints": rules | {"description": "Another name for rules."},

@@ -11,9 +11,9 @@ from pydantic import ValidationError
 from constraints.errors import InputError, bulleted, some_of
 from constraints.matching import KeyedRule, Matcher, merged
 from constraints.rule import apart_labels, ignored_fields
-from constraints.schema import describe, lower_name
+from constraints.schema import describe
 from constraints.use import Use, allowed_by, use_of
-from constraints.vocabulary import PAIRS, Mode, Objective, Optimizer
+from constraints.vocabulary import PAIRS, Mode, Optimizer
 from constraints.warning import Remark
 from hardware_profiles.calibration import Calibration
 from hardware_profiles.catalogue import load_profile, profile_names
@@ -164,14 +164,11 @@ def problem_of(
     constraints: Mapping[str, Any] | None,
     use: Any = None,
     *,
-    pipeline: Any = None,
-    variable_batch: Any = None,
-    exact_partition: bool = False,
-    drop_in: bool = False,
     cost_model: Any = "calibration",
-    objective: Objective = "slowest_rank",
     mode: Mode = "training",
+    **stored: Any,
 ) -> Problem:
+    """Builds and checks a `Problem`, without its reserve. `stored` has more of its fields."""
     entries = inventory.entries
     if not entries:
         raise InputError(
@@ -229,12 +226,7 @@ def problem_of(
             module_sharders=inventory.module_sharders,
             from_model=inventory.from_model,
             release=inventory.release,
-            pipeline=lower_name(pipeline),
-            variable_batch=variable_batch,
-            exact_partition=exact_partition,
-            drop_in=drop_in,
             cost_model=cost_model,
-            objective=objective,
             assumed_pooling_factor=ASSUMED_POOLING_FACTOR if cost_model == "auto" else 1,
             use=resolved_use(use, cluster),
             rules=keyed,
@@ -242,6 +234,7 @@ def problem_of(
                 entry.model_copy(update={"rule": rule, "optimizer": planned})
                 for entry, rule, planned in zip(entries, rules, optimizers, strict=True)
             ),
+            **stored,
         )
     except ValidationError as error:
         raise InputError(" ".join(describe(error, Problem))) from None

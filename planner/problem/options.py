@@ -7,8 +7,8 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from constraints.errors import InputError, suggestion
 from constraints.schema import ByName, Declared, lower_name
+from constraints.vocabulary import PolicyName
 
-PolicyName = Literal["fastest", "headroom", "simple", "stable"]
 # With this gap a search stops at its first plan and bound.
 ANY_GAP = 0.99
 _DEFAULT_SLOWDOWN = 0.05

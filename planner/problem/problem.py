@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from constraints.matching import KeyedRule, Matcher, qualified
 from constraints.rule import NO_RULE, Rule
-from constraints.schema import Count, DeviceName, Frozen, NoBool
+from constraints.schema import ByName, Count, DeviceName, Frozen, NoBool
 from constraints.use import Use, allowed_by
 from constraints.vocabulary import (
     HOST_WIDE_TYPES,
@@ -234,7 +234,7 @@ class Problem(Frozen):
     from_model: bool = False
     release: Release = Release()
     # None is "prefetch" where a table sets prefetch_pipeline, and else "base".
-    pipeline: Pipeline | None = None
+    pipeline: Annotated[Pipeline, ByName] | None = None
     # Whether features have batch sizes of their own. None leaves it to the rules' batch_sizes.
     variable_batch: bool | None = None
     # If True, min_partition is the width of column shards, as in torchrec's planner, and not a

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from pydantic import Field, StrictInt
 
 from constraints.schema import Frozen
-from constraints.vocabulary import ROW_SPLIT_TYPES, Kernel, ReplicaLayout, ShardingType
-from planner.problem.options import Policy, PolicyName, SolveOptions, policy_of
+from constraints.vocabulary import ROW_SPLIT_TYPES, Kernel, PolicyName, ReplicaLayout, ShardingType
+from planner.problem.options import Policy, SolveOptions, policy_of
 from planner.problem.problem import Cluster, Problem
 
 _Extent = Annotated[StrictInt, Field(ge=0)]

@@ -19,7 +19,7 @@ from planner.problem.options import policy_of
 from planner.problem.pods import by_hosts
 from planner.problem.problem import MOST_RANKS, Cluster, Entry, Problem
 from planner.problem.replicas import of_one_group, whole_job
-from planner.problem.reserve import compute_memory, with_reserve
+from planner.problem.reserve import compute_memory
 from planner.problem.result import Result
 from planner.problem.table import Table, states_pooling_factors
 from planner.problem.traits import traits_of
@@ -28,7 +28,7 @@ from planner.report.view import Bullets, View
 from planner.report.wording import counted, first_few, format_ms, objective_in_words
 from planner.verify import fault_messages
 from planner.verify.imported import imported_faults
-from planner.whatif.job import hardware_name, whole_number, with_profiles
+from planner.whatif.job import hardware_name, whole_number
 from planner.whatif.saved import RESERVED, SavedJob
 
 # These move only the estimates. A change of any other field makes it another table.
@@ -121,7 +121,7 @@ def verdict_of(result: Result, settings: Mapping[str, Any], slowdown: Any = None
     if today and today.from_model:
         job, entries = _with_model(job, entries, today)
     job = replace(job, tables=[*entries, *(Entry(table=table) for table in added)], **given)
-    job, step_ms = with_profiles(job), None
+    job, step_ms = job.with_profiles(), None
     if resized := _rank_faults(by_hosts(whole_job(saved.cluster)), job) or _replica_faults(
         saved.cluster, job
     ):
@@ -197,14 +197,18 @@ def _todays_problem(job: SavedJob, warnings: list[str]) -> Problem:
     cluster, was = job.cluster(warnings), job.saved.cluster
     # What the hardware lacks is a finding for the verifier, and no mistake in the job.
     lenient = cluster.model_copy(update={"supported": (), "default_use": None})
-    problem = job.saved_problem_on(lenient, warnings)
+    inventory = job.inventory(cluster.device)
+    problem = job.problem_on(lenient, inventory)
     cluster = cluster.model_copy(update={"calibration": problem.cluster.calibration})
     if job.reserve is not None or compute_memory(cluster) != compute_memory(was):
-        return with_reserve(problem, job.reserve_for(problem, warnings), cluster)
-    # As in Plan.check(): the rest of the model needs no fewer bytes on a smaller device.
-    held = with_reserve(problem, job.reserve_for(problem, []), was).cluster
-    kept = {name: getattr(held, name) for name in RESERVED}
-    return problem.model_copy(update={"cluster": cluster.model_copy(update=kept)})
+        problem = job.reserved(problem.model_copy(update={"cluster": cluster}), inventory)
+    else:
+        # The rest of the model needs no fewer bytes on a smaller device.
+        held = job.reserved(problem.model_copy(update={"cluster": was}), inventory).cluster
+        kept = {name: getattr(held, name) for name in RESERVED}
+        problem = problem.model_copy(update={"cluster": cluster.model_copy(update=kept)})
+    warnings += inventory.warnings
+    return problem
 
 
 def _matched(

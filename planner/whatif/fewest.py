@@ -10,12 +10,12 @@ from constraints.use import use_of
 from constraints.vocabulary import OFFLOADED_KERNELS
 from hardware_profiles.profile import Profile
 from planner.api.plan import Plan
-from planner.inputs.arguments import Arguments, checked_options
-from planner.problem.options import ANY_GAP, policy_of
-from planner.problem.problem import MOST_RANKS
+from planner.inputs.arguments import Arguments
+from planner.problem.options import ANY_GAP, SolveOptions
+from planner.problem.problem import MOST_RANKS, Problem
 from planner.problem.traits import STATE_BYTES, traits_of
 from planner.report.wording import counted, format_ms
-from planner.whatif.job import hardware_name, job_of, whole_number, with_batch_split, with_profiles
+from planner.whatif.job import hardware_name, job_of, whole_number, with_batch_split
 from planner.whatif.points import Point, first_usable, show_point, solve_point
 from planner.whatif.saved import SavedJob
 
@@ -58,13 +58,13 @@ def fewest_devices(
     if global_batch_size is not None and plan_arguments.get("batch_size") is not None:
         raise InputError("fewest_devices takes batch_size or global_batch_size. Keep one.")
     base = job_of(tables_or_job, {"hardware": hardware, **plan_arguments}, "fewest_devices")
-    jobs = _by_count(with_profiles(base), max_world_size, global_batch_size)
-    policy_of(base.policy, base.slowdown, base.previous)
+    jobs = _by_count(base.with_profiles(), max_world_size, global_batch_size)
     usable = first_usable(jobs.values())
-    narrowed = None if offload else _use_without_offloading(usable)
+    problem = usable.prepared().problem
+    narrowed = None if offload else _use_without_offloading(problem)
 
     tried: dict[int, Point] = {}
-    least = _least_ranks(usable) if narrowed else 0
+    least = _least_ranks(problem) if narrowed else 0
     for count, job in jobs.items():
         # The last count is tried anyway, for the error's reason.
         if count < min(least, max(jobs)):
@@ -110,9 +110,8 @@ def _by_count(job: Arguments, most: int, global_batch_size: int | None) -> dict[
     }
 
 
-def _use_without_offloading(job: Arguments) -> Any:
+def _use_without_offloading(problem: Problem) -> Any:
     """The job's `use` without offloaded kernels, or None if it cannot offload anyway."""
-    problem = job.prepared().problem
     pairs = problem.use.allowed() if problem.use else problem.cluster.supported_pairs()
     kept = [pair for pair in pairs if pair[1] not in OFFLOADED_KERNELS]
     if problem.cluster.device == "cpu" or len(kept) == len(pairs):
@@ -127,9 +126,8 @@ def _use_without_offloading(job: Arguments) -> Any:
     return use_of(kept, problem.use is None or problem.use.mix_types)
 
 
-def _least_ranks(job: Arguments) -> float:
+def _least_ranks(problem: Problem) -> float:
     """A lower bound on the ranks, from the bytes of the weights and optimizer state alone."""
-    problem = job.prepared().problem
     needed = sum(
         table.rows * table.dim * (table.element_bytes + STATE_BYTES * table.element_states)
         for table in traits_of(problem)
@@ -143,11 +141,11 @@ def _attempt(job: Arguments, target: float) -> Point:
         return solve_point(job)
     # The first bound rules out most counts, in a small part of a search's time.
     fastest = replace(job, policy=None, previous=None)
-    hasty = checked_options(job.options).model_copy(update={"gap": ANY_GAP})
+    hasty = (job.options or SolveOptions()).model_copy(update={"gap": ANY_GAP})
     point = solve_point(replace(fastest, options=hasty))
     if not point.plan or point.plan.lower_bound_ms > target:
         return point
-    point, policy = solve_point(fastest), policy_of(job.policy, job.slowdown, job.previous)
+    point, policy = solve_point(fastest), job.chosen_policy()
     if policy.name == "fastest" or not point.plan or point.plan.step_ms > target:
         return point
     # A policy may spend only what the target leaves.

@@ -4,30 +4,26 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import Any
 
 from constraints.errors import InputError, suggestion
 from hardware_profiles.profile import Profile
 from planner.api.plan import Plan
-from planner.inputs.arguments import PUBLIC_ARGUMENTS, Arguments, checked_options
-from planner.inputs.hardware import as_profiles
-from planner.inputs.previous import read_previous
+from planner.inputs.arguments import Arguments
 from planner.io.job_flags import is_plan_file
-from planner.io.statistics_json import recorded_of
 from planner.problem.build import name_of
 from planner.problem.problem import MOST_RANKS
+from planner.problem.settings import SETTINGS
 from planner.whatif.saved import SavedJob
 
-_SETTINGS = [name for name in PUBLIC_ARGUMENTS if name != "tables"]
 _MOST_SAMPLES = 2**31
-_Job = TypeVar("_Job", bound=Arguments)
 
 
 def job_of(given: Any, settings: Mapping[str, Any], caller: str) -> Arguments:
     """Reads a job from what `plan()` takes as tables, a `Plan`, or a plan's JSON or file."""
     for name in settings:
-        if name not in _SETTINGS:
-            raise InputError(f"{caller} takes no {name!r}. {suggestion(name, _SETTINGS)}")
+        if name not in SETTINGS:
+            raise InputError(f"{caller} takes no {name!r}. {suggestion(name, SETTINGS)}")
     settings = {name: value for name, value in settings.items() if value is not None}
     is_text = isinstance(given, str) and given.lstrip().startswith("{") and "\n" in given
     if is_text or (isinstance(given, str | os.PathLike) and is_plan_file(given)):
@@ -39,14 +35,7 @@ def job_of(given: Any, settings: Mapping[str, Any], caller: str) -> Arguments:
     else:
         tables = list(given) if isinstance(given, Iterator) else given
         job = Arguments(tables, **settings).with_files_read()
-    if job.statistics is not None:
-        job = replace(job, statistics=recorded_of(job.statistics))
-    return replace(job, options=checked_options(job.options), previous=read_previous(job.previous))
-
-
-def with_profiles(job: _Job) -> _Job:
-    """Loads the job's hardware, so that a file is read, and `auto` detected, only once."""
-    return job if job.hardware is None else replace(job, hardware=as_profiles(job.hardware))
+    return job.with_objects_loaded()
 
 
 def whole_number(what: str, value: Any, most: int = _MOST_SAMPLES) -> int:

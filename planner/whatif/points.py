@@ -1,13 +1,14 @@
 """Solves one variant of a job, and turns the lack of a plan into data."""
 
+import time
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from constraints.errors import InfeasibleError, InputError, TimeLimitError
 from planner.api.plan import Plan
-from planner.api.solve import solve_job
-from planner.inputs.arguments import Arguments
+from planner.api.solve import solve_prepared
+from planner.inputs.arguments import Arguments, Prepared
 from planner.problem.replicas import groupings_of
 from planner.problem.traits import traits_of
 from planner.report.progress import Progress
@@ -26,38 +27,39 @@ class Point(NamedTuple):
 
 
 def solve_point(job: Arguments) -> Point:
+    start = time.monotonic()
     try:
-        made = Plan(solve_job(job, diagnosed=False), job.sharders)
+        prepared = _checked(job)
+    except InputError as error:
+        return Point("unsupported", reason=" ".join(str(error).replace("\n  - ", " ").split()))
+    # An `InputError` of the search comes from settings that all points share, and is not caught.
+    try:
+        made = Plan(solve_prepared(prepared, start, diagnosed=False), job.sharders)
     except InfeasibleError as error:
         return Point("infeasible", reason=" ".join(error.conflicts))
     except TimeLimitError as error:
         return Point("out_of_time", reason=str(error))
-    except InputError as error:
-        if refusal_of(job) is None:
-            # It came from the search's settings, which all points share.
-            raise
-        return Point("unsupported", reason=" ".join(str(error).replace("\n  - ", " ").split()))
     return Point(made.status, made)
-
-
-def refusal_of(job: Arguments) -> str | None:
-    try:
-        problem = job.prepared().problem
-        traits_of(groupings_of(problem, job.replica_request())[0])
-    except InputError as error:
-        return str(error)
-    return None
 
 
 def first_usable(jobs: Iterable[Arguments]) -> Arguments:
     """The first job whose inputs are valid. If none is, raises their most common error."""
     refusals: Counter[str] = Counter()
     for job in jobs:
-        refusal = refusal_of(job)
-        if refusal is None:
+        try:
+            _checked(job)
+        except InputError as error:
+            refusals[str(error)] += 1
+        else:
             return job
-        refusals[refusal] += 1
     raise InputError(refusals.most_common(1)[0][0])
+
+
+def _checked(job: Arguments) -> Prepared:
+    """Prepares the job, and also takes the search's first steps, which can still refuse it."""
+    prepared = job.prepared()
+    traits_of(groupings_of(prepared.problem, prepared.replicas)[0])
+    return prepared
 
 
 def show_point(label: str, point: Point) -> None:

@@ -6,12 +6,12 @@ from typing import Any
 from constraints.errors import InputError
 from constraints.rule import NO_RULE
 from constraints.use import use_of
-from constraints.vocabulary import Objective, runs_on
+from constraints.vocabulary import Device, Objective, runs_on
 from hardware_profiles.catalogue import load_profile, profile_names
 from hardware_profiles.units import format_size
-from planner.inputs.arguments import Arguments, Prepared, optimizer_of
+from planner.inputs.arguments import STORED, Arguments
 from planner.inputs.hardware import read_hardware
-from planner.problem.build import Inventory, Origins, checked_cluster
+from planner.problem.build import Inventory, checked_cluster
 from planner.problem.pods import by_hosts, in_largest_pods
 from planner.problem.problem import RESERVED_SHARE, Cluster, Problem, Replication, Reserve
 from planner.problem.replicas import ReplicaRequest, whole_job
@@ -44,7 +44,6 @@ class SavedJob(Arguments):
         policy = None if policy and policy.name == "stable" else policy
         return cls(
             tables=problem.entries,
-            batch_size=problem.batch_size,
             world_size=problem.cluster.world_size,
             # One host may have room for more ranks than the plan took.
             local_world_size=problem.cluster.host_ranks
@@ -57,6 +56,7 @@ class SavedJob(Arguments):
             options=result.options,
             saved=problem,
             replication=replication,
+            **{name: getattr(problem, name) for name in STORED},
         )
 
     def replica_request(self) -> ReplicaRequest | None:
@@ -66,17 +66,9 @@ class SavedJob(Arguments):
             return request.keeping(was) or request
         return request
 
-    def prepared(self) -> Prepared:
-        warnings = list(self.warnings)
-        problem = self.saved_problem_on(self.cluster(warnings), warnings)
-        reserve = self.reserve_for(problem, warnings)
-        return Prepared(
-            with_reserve(problem, reserve), Origins(reserve, None, None, None), warnings
-        )
-
     def cluster(self, warnings: list[str]) -> Cluster:
         if self.hardware is not None:
-            return read_hardware(self.hardware, self.world_size, self.local_world_size, warnings)
+            return super().cluster(warnings)
         was = self.saved.cluster
         world = was.world_size if self.world_size is None else self.world_size
         if world == was.world_size and self.local_world_size in (None, was.host_ranks):
@@ -106,35 +98,26 @@ class SavedJob(Arguments):
         built_in = load_profile(was.name).devices_per_host if was.name in profile_names() else 0
         return max(built_in, was.host_ranks)
 
-    def saved_problem_on(self, cluster: Cluster, warnings: list[str]) -> Problem:
-        saved, optimizer = self.saved, optimizer_of(self.optimizer)
-        inventory = Inventory(
-            list(self.tables),
+    def inventory(self, device: Device) -> Inventory:
+        saved, entries = self.saved, list(self.tables)
+        if self.optimizer is not None and not saved.from_model:
+            # No model holds these tables to the optimizer that they were planned for.
+            entries = [entry.model_copy(update={"optimizer": None}) for entry in entries]
+        return Inventory(
+            entries,
             saved.pooled_sharder,
             saved.sequence_sharder,
             saved.module_sharders,
             saved.from_model,
             saved.release,
+            dense_bytes=(saved.reserve and saved.reserve.dense_bytes) or 0,
             quantised=saved.from_model and saved.mode == "inference",
-            warnings=warnings,
         )
-        if optimizer and not saved.from_model:
-            # No model holds these tables to the optimizer that they were planned for.
-            entries = [entry.model_copy(update={"optimizer": None}) for entry in inventory.entries]
-            inventory = replace(inventory, entries=entries)
-        kept = {
-            "batch_size": saved.batch_size,
-            "constraints": self._saved_rules(),
-            "use": self._saved_use(cluster),
-            "mode": saved.mode,
-            "pipeline": saved.pipeline,
-            "variable_batch": saved.variable_batch,
-            "exact_partition": saved.exact_partition,
-            "drop_in": saved.drop_in,
-        }
-        missing: dict[str, Any] = {k: v for k, v in kept.items() if getattr(self, k) is None}
-        problem = replace(self, **missing).problem_on(cluster, inventory)
-        return problem.model_copy(update={"part_of_job": saved.part_of_job})
+
+    def problem_on(self, cluster: Cluster, inventory: Inventory) -> Problem:
+        rules = self._saved_rules() if self.constraints is None else self.constraints
+        use = self._saved_use(cluster) if self.use is None else self.use
+        return Arguments.problem_on(replace(self, constraints=rules, use=use), cluster, inventory)
 
     def cost_model_name(self) -> str:
         return self.saved.cost_model if self.cost_model is None else super().cost_model_name()
@@ -145,12 +128,12 @@ class SavedJob(Arguments):
             return self.saved.objective
         return super().objective_name()
 
-    def reserve_for(self, problem: Problem, warnings: list[str]) -> Reserve:
-        if self.reserve is not None:
-            return reserve_of(problem, self.reserve, 0)
-        if (given := self.saved.reserve) is None:
-            return self._guessed_reserve(problem, warnings)
-        return given if given.dense_bytes is None else reserve_of(problem, None, given.dense_bytes)
+    def reserved(self, problem: Problem, inventory: Inventory) -> Problem:
+        was = self.saved.reserve
+        # The default reserve grows with the batch, so it is worked out again.
+        if self.reserve is not None or (was and was.dense_bytes is not None):
+            return super().reserved(problem, inventory)
+        return with_reserve(problem, was or self._guessed_reserve(problem, inventory.warnings))
 
     def _saved_rules(self) -> dict[str, Any]:
         # The first format kept only what the rules come to for each table.

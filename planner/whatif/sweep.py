@@ -13,7 +13,7 @@ from planner.inputs.arguments import DEFAULT_BATCH_SIZE, Arguments
 from planner.inputs.hardware import as_profiles
 from planner.problem.options import policy_of
 from planner.problem.problem import MOST_RANKS
-from planner.whatif.job import hardware_name, job_of, whole_number, with_batch_split, with_profiles
+from planner.whatif.job import hardware_name, job_of, whole_number, with_batch_split
 from planner.whatif.points import first_usable, show_point, solve_point
 from planner.whatif.sweep_result import AXES, Sweep
 
@@ -50,7 +50,7 @@ def sweep(
         raise InputError("sweep takes batch_size or global_batch_size. Keep one.")
     base = job_of(tables_or_job, settings, "sweep")
     if "hardware" not in axes:
-        base = with_profiles(base)
+        base = base.with_profiles()
     if "policy" in axes:
         # "stable" needs a previous plan, and a previous plan needs "stable".
         policy_of("stable" if "stable" in axes["policy"] else axes["policy"][0], 0, base.previous)
@@ -120,5 +120,5 @@ def _settings_of(job: Arguments, hardware: str) -> dict[str, Any]:
         "hardware": hardware,
         "world_size": job.world_size or getattr(job.hardware, "world_size", None),
         "batch_size": job.batch_size or DEFAULT_BATCH_SIZE,
-        "policy": policy_of(job.policy, job.slowdown, job.previous).name,
+        "policy": job.chosen_policy().name,
     }

@@ -4,12 +4,12 @@ import inspect
 
 import pytest
 
-from planner import CpSatPlanner, InputError, Table, plan, sweep
+from planner import CpSatPlanner, InputError, Plan, Table, plan, sweep
 from planner.cli import flags
-from planner.inputs.arguments import PUBLIC_ARGUMENTS
 from planner.io.job import JOB_KEYS
+from planner.problem.settings import SETTINGS
 
-ARGUMENTS = set(PUBLIC_ARGUMENTS)
+ARGUMENTS = {"tables", *SETTINGS}
 
 
 def test_plan_takes_every_argument():
@@ -22,6 +22,11 @@ def test_the_swap_takes_all_that_torchrec_has_no_object_for():
     assert ARGUMENTS - set(inspect.signature(CpSatPlanner).parameters) == by_torchrec | by_topology
 
 
+def test_an_imported_plan_takes_all_but_what_steers_a_search_or_its_model_says():
+    lacking = ARGUMENTS - set(inspect.signature(Plan.from_torchrec).parameters)
+    assert lacking == {"tables", "mode", "options", *flags.OF_POLICIES}
+
+
 def test_a_job_file_has_all_but_objects_and_what_belongs_to_one_replan():
     assert ARGUMENTS - {"tables", *JOB_KEYS} == {"sharders", "previous", "keep_optimizer_state"}
 
@@ -31,7 +36,7 @@ def test_the_flags_are_all_that_can_be_typed():
     assert set(flags.JOB) - ARGUMENTS == {"rule", "time_limit", "effort"}
 
 
-@pytest.mark.parametrize("name", ["warnings", "drop_in", "exact_partition"])
+@pytest.mark.parametrize("name", ["warnings", "drop_in", "exact_partition", "part_of_job"])
 def test_a_sweep_takes_no_private_argument(name):
     with pytest.raises(InputError, match=f"takes no '{name}'"):
         sweep([Table("t", 9, 8)], "h100", over={"world_size": [1]}, **{name: True})
