@@ -10,7 +10,7 @@ from constraints.vocabulary import Mode, Objective, PolicyName
 from planner.cost.usage import Usage, usage_of
 from planner.inputs.hardware import read_hardware
 from planner.io import atomic, plan_json
-from planner.problem.replicas import collection_arguments, of_one_group, whole_job
+from planner.problem.replicas import collection_arguments, of_one_group
 from planner.problem.result import Result, fingerprint_of
 from planner.problem.settings import settings_among
 from planner.problem.traits import traits_of
@@ -283,7 +283,7 @@ class Plan:
 
     def check(self, hardware: Any) -> None:
         """Raises `InputError` unless the plan, with the same reserve, is valid on `hardware`."""
-        problem, planned = self._result.problem, whole_job(self._result.problem.cluster)
+        problem, planned = self._result.problem, self._result.problem.cluster.all_groups()
         other = read_hardware(hardware, planned.world_size, planned.host_ranks, [])
         if other.pod_size != planned.pod_size:
             raise InputError(

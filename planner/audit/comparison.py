@@ -161,13 +161,14 @@ def _figures(plan: Priced | None, seconds: float | None) -> dict[str, Any]:
             "planning_seconds": seconds
         }
     result, usage = plan
+    groups = result.problem.cluster.replicas
     replicated = sum(one.sharding_type == "data_parallel" for one in result.placements)
     return {
         "step_ms": usage.step_ms,
         "waiting_ms": float(usage.waiting_ms.mean()),
         "fullest_share": max(float(one.fullness.max()) for one in pools_in_use(result, usage)),
-        "device_bytes": int(usage.memory.device.sum()),
-        "host_bytes": int(usage.memory.host.sum()),
+        "device_bytes": int(usage.memory.device.sum()) * groups,
+        "host_bytes": int(usage.memory.host.sum()) * groups,
         "num_shards": len(usage.ranks),
         "shards_without_replicas": len(usage.ranks) - replicated * usage.world_size,
         "replicated_tables": replicated,

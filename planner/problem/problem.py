@@ -69,6 +69,9 @@ class Cluster(Frozen):
     With a `pod_size` above 1, a "host" here is a pod of so many real ones, as it is to torchrec's
     `table_row_wise` and `grid_shard`. With `replication`, this is one sharding group, with its
     share of each host that it spans.
+
+    So `world_size`, `local_world_size` and `hosts` are what the solver sees. What the user sees is
+    `job_world_size`, `host_ranks`, `job_hosts` and `all_groups()`.
     """
 
     name: str
@@ -131,6 +134,36 @@ class Cluster(Frozen):
     def job_world_size(self) -> int:
         """The ranks of all sharding groups together. `world_size` is that of one."""
         return self.world_size * self.replicas
+
+    @property
+    def job_hosts(self) -> int:
+        """The real hosts of all sharding groups together."""
+        return self.job_world_size // self.host_ranks
+
+    def all_groups(self) -> "Cluster":
+        """The cluster of all sharding groups together. It undoes `of_one_group`."""
+        if self.replication is None:
+            return self
+        shared = self.replication.per_host
+        fields = {
+            "replication": None,
+            "world_size": self.job_world_size,
+            "local_world_size": self.local_world_size * shared,
+            "host_memory": (min(self.host_memory) * shared,),
+            "reserved_host_memory": (max(self.reserved_host_memory) * shared,),
+        }
+        return self.model_copy(update=fields)
+
+    def ranks_by_group(self) -> list[range]:
+        """The job's ranks in each sharding group, in the order of the plan's ranks."""
+        size, count = self.world_size, self.replicas
+        if self.replication and self.replication.layout == "interleaved":
+            return [range(group, size * count, count) for group in range(count)]
+        return [range(group * size, (group + 1) * size) for group in range(count)]
+
+    def real_hosts(self) -> list[int]:
+        """The real host of each of the plan's ranks. With replicas, in the first group."""
+        return [rank // self.host_ranks for rank in self.ranks_by_group()[0]]
 
     @property
     def _groups_per_host(self) -> int:

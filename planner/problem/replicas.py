@@ -142,32 +142,9 @@ def _least_usable(sizes: tuple[int, ...], reserved: tuple[int, ...]) -> tuple[in
     return min(pairs, key=lambda pair: pair[0] - pair[1])
 
 
-def whole_job(cluster: Cluster) -> Cluster:
-    """The cluster of all sharding groups together, given that of one group."""
-    if (replication := cluster.replication) is None:
-        return cluster
-    shared = replication.per_host
-    fields = {
-        "replication": None,
-        "world_size": cluster.job_world_size,
-        "local_world_size": cluster.local_world_size * shared,
-        "host_memory": (min(cluster.host_memory) * shared,),
-        "reserved_host_memory": (max(cluster.reserved_host_memory) * shared,),
-    }
-    return cluster.model_copy(update=fields)
-
-
-def groups_of(cluster: Cluster) -> list[range]:
-    """The job's ranks in each sharding group, in the order of the plan's ranks."""
-    size, count = cluster.world_size, cluster.replicas
-    if cluster.replication and cluster.replication.layout == "interleaved":
-        return [range(group, size * count, count) for group in range(count)]
-    return [range(group * size, (group + 1) * size) for group in range(count)]
-
-
 def planned_ranks(cluster: Cluster) -> dict[int, int]:
     """For each rank of the job, the rank of the plan whose shards it holds."""
-    return {rank: own for group in groups_of(cluster) for own, rank in enumerate(group)}
+    return {rank: own for group in cluster.ranks_by_group() for own, rank in enumerate(group)}
 
 
 def collection_arguments(cluster: Cluster) -> dict[str, Any]:

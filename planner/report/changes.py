@@ -8,7 +8,6 @@ import numpy as np
 from constraints.vocabulary import WEIGHT_BITS
 from planner.cost.moved_bytes import matching_tables, moved_elements
 from planner.problem.arrays import Ints
-from planner.problem.replicas import groups_of
 from planner.problem.result import Result, shard_array
 from planner.problem.table import Table
 from planner.problem.traits import traits_of
@@ -76,7 +75,7 @@ def _laid_out(result: Result, index: int) -> tuple[Table, Ints]:
 
 def _in_all_groups(shards: Ints, result: Result) -> Ints:
     """A copy of the shards for each sharding group, on the ranks of the whole job."""
-    groups = groups_of(result.problem.cluster)
+    groups = result.problem.cluster.ranks_by_group()
     copies = np.tile(shards, (len(groups), 1))
     copies[:, 0] = np.concatenate([group.start + group.step * shards[:, 0] for group in groups])
     return copies

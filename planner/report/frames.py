@@ -12,7 +12,6 @@ from constraints.rule import fields_set
 from planner.cost.shared_caches import pooled_miss_rates
 from planner.cost.usage import Usage
 from planner.problem.arrays import Floats, Ints
-from planner.problem.replicas import groups_of
 from planner.problem.result import ReplicaOption, Result, Shard, fingerprint_of
 from planner.report.bottlenecks import bottlenecks, slowest_rank
 from planner.report.memory_use import pools_of
@@ -100,18 +99,13 @@ def ranks_frame(result: Result, usage: Usage) -> pd.DataFrame:
     ranks = np.arange(cluster.world_size)
     sums = {name: usage.by_rank(cost).astype(cost.dtype) for name, cost in _costs(usage).items()}
     hosts = ranks // cluster.local_world_size
-    # With replicas, those of the first group.
-    in_job = np.array(groups_of(cluster)[0])
+    real_hosts = np.array(cluster.real_hosts())
     on_devices, on_hosts = pools_of(result, usage, "device"), pools_of(result, usage, "host")
     return Frame(
         {
             "rank": ranks,
-            "host": in_job // cluster.host_ranks,
-            **(
-                {"pod": in_job // cluster.host_ranks // cluster.pod_size}
-                if cluster.pod_size > 1
-                else {}
-            ),
+            "host": real_hosts,
+            **({"pod": real_hosts // cluster.pod_size} if cluster.pod_size > 1 else {}),
             "num_shards": np.bincount(usage.ranks, minlength=cluster.world_size),
             "step_ms": sums.pop("total_ms") + usage.fixed_ms,
             "waiting_ms": usage.waiting_ms,

@@ -8,7 +8,6 @@ import numpy as np
 from hardware_profiles.units import format_size
 from planner.cost.usage import Usage
 from planner.problem.problem import Cluster
-from planner.problem.replicas import whole_job
 from planner.problem.result import PolicyOutcome, Result
 from planner.report.bottlenecks import bottlenecks
 from planner.report.memory_use import Pools, pools_in_use
@@ -39,7 +38,7 @@ def summary_view(result: Result, usage: Usage, every_warning: bool = False) -> V
 
 
 def title_of(result: Result) -> str:
-    cluster = whole_job(result.problem.cluster)
+    cluster = result.problem.cluster.all_groups()
     if result.problem.mode == "inference":
         return (
             f"Inference plan for {counted(len(result.placements), 'table')} on "

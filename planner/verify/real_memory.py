@@ -13,7 +13,6 @@ from hardware_profiles.units import format_size
 from planner.cost.usage import Usage, usage_of
 from planner.problem.pods import by_hosts
 from planner.problem.problem import RESERVED_SHARE, for_each
-from planner.problem.replicas import whole_job
 from planner.problem.result import Result
 from planner.problem.traits import traits_of
 
@@ -93,7 +92,7 @@ def check_host(result: Result, ranks: Sequence[int], device: Device, overhead: i
     if need and size is not None:
         planned, reserve = (
             for_each(sizes, hosts.hosts)[ranks[0] // hosts.local_world_size]
-            for hosts in [by_hosts(whole_job(cluster))]
+            for hosts in [by_hosts(cluster.all_groups())]
             for sizes in (hosts.host_memory, hosts.reserved_host_memory)
         )
         share = 0 if result.outdated else min(1, reserve / max(planned, 1))

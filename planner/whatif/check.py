@@ -18,7 +18,7 @@ from planner.problem.former import Former
 from planner.problem.options import policy_of
 from planner.problem.pods import by_hosts
 from planner.problem.problem import MOST_RANKS, Cluster, Entry, Problem
-from planner.problem.replicas import of_one_group, whole_job
+from planner.problem.replicas import of_one_group
 from planner.problem.reserve import compute_memory
 from planner.problem.result import Result
 from planner.problem.table import Table, states_pooling_factors
@@ -122,7 +122,7 @@ def verdict_of(result: Result, settings: Mapping[str, Any], slowdown: Any = None
         job, entries = _with_model(job, entries, today)
     job = replace(job, tables=[*entries, *(Entry(table=table) for table in added)], **given)
     job, step_ms = job.with_profiles(), None
-    if resized := _rank_faults(by_hosts(whole_job(saved.cluster)), job) or _replica_faults(
+    if resized := _rank_faults(by_hosts(saved.cluster.all_groups()), job) or _replica_faults(
         saved.cluster, job
     ):
         faults += resized

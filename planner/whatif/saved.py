@@ -14,7 +14,7 @@ from planner.inputs.hardware import read_hardware
 from planner.problem.build import Inventory, checked_cluster
 from planner.problem.pods import by_hosts, in_largest_pods
 from planner.problem.problem import RESERVED_SHARE, Cluster, Problem, Replication, Reserve
-from planner.problem.replicas import ReplicaRequest, whole_job
+from planner.problem.replicas import ReplicaRequest
 from planner.problem.reserve import as_share, compute_memory, reserve_in, reserve_of, with_reserve
 from planner.problem.result import Result
 
@@ -39,7 +39,7 @@ class SavedJob(Arguments):
     def of(cls, result: Result) -> "SavedJob":
         problem, policy = result.problem, result.policy
         replication = problem.cluster.replication
-        problem = problem.model_copy(update={"cluster": whole_job(problem.cluster)})
+        problem = problem.model_copy(update={"cluster": problem.cluster.all_groups()})
         # "stable" is a relation to another plan, which the file does not hold.
         policy = None if policy and policy.name == "stable" else policy
         return cls(

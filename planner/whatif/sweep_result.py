@@ -137,7 +137,7 @@ def _figures(made: Plan | None) -> dict[str, Any]:
         "peak_host_bytes": int(pools_of(result, usage, "host").used.max()),
         "peak_memory_share": float(pools_in_use(result, usage)[0].fullness.max()),
         "offloaded_tables": sum(p.compute_kernel in OFFLOADED_KERNELS for p in result.placements),
-        "hosts": cluster.job_world_size // cluster.host_ranks,
+        "hosts": cluster.job_hosts,
     }
 
 

@@ -23,7 +23,6 @@ from planner import (
     sweep,
 )
 from planner.cli import app
-from planner.problem.replicas import groups_of
 from planner.runtime.initialising.weights import local_shards
 from planner.runtime.rehearsal.cpu_replicas import replicas_on_cpus
 from support.models import SETTINGS, Model, loss_of
@@ -146,6 +145,13 @@ def test_replicas_pass_through_files_the_command_and_the_views(tmp_path):
     assert (grown.world_size, grown.replicas) == (32, 4)
 
 
+@pytest.mark.slow
+def test_a_comparison_counts_the_memory_of_all_groups():
+    result = planned(use="tw", replicas=2)
+    ours = result.compare_with_torchrec().to_dict()["ours"]
+    assert ours["device_bytes"] == 2 * result.ranks.device_bytes.sum()
+
+
 def test_the_drop_in_planner_returns_the_plan_of_one_group():
     planner = CpSatPlanner(Topology(16, "cuda", local_world_size=8), use="rw:fused", replicas=4)
     with pytest.warns(PlanningWarning, match="one of 4 groups"):
@@ -160,7 +166,7 @@ def test_the_sample_file_opens():
 
 def assert_trains_like_averaged_copies(result, sync_every):
     """The oracle is an unsharded model for each group. They share data_parallel gradients."""
-    rank, groups = dist.get_rank(), groups_of(result._result.problem.cluster)
+    rank, groups = dist.get_rank(), result._result.problem.cluster.ranks_by_group()
     kind, settings = SETTINGS["adagrad"]
     copies = [Model(SMALL, "cpu") for _ in groups]
     tables = [{n: w for n, w in one.named_parameters() if w.dim() == 2} for one in copies]

@@ -12,7 +12,6 @@ from planner.candidates.menus import menus_of
 from planner.cost.moved_bytes import matching_tables
 from planner.cost.usage import Usage
 from planner.problem.problem import Problem
-from planner.problem.replicas import groups_of
 from planner.problem.result import Result
 from planner.problem.traits import traits_of
 from planner.report.changes import changes_of
@@ -96,7 +95,7 @@ def _plan(result: Result, usage: Usage, with_prices: bool) -> dict[str, Any]:
     return {
         "tables": tables,
         "world": world,
-        "hosts": [rank // problem.cluster.host_ranks for rank in groups_of(problem.cluster)[0]],
+        "hosts": problem.cluster.real_hosts(),
         "use": ", ".join(problem.use.pairs) if problem.use else None,
         "time": {name: list(map(_rounded, ms)) for name, ms in times.items() if ms.any()},
         "waiting": list(map(_rounded, usage.waiting_ms)),

@@ -12,7 +12,7 @@ from torchrec.distributed.model_parallel import DMPCollection
 
 from constraints.errors import InputError
 from planner.problem.problem import Cluster
-from planner.problem.replicas import collection_arguments, groups_of
+from planner.problem.replicas import collection_arguments
 from planner.problem.result import Result
 from planner.runtime.initialising.weights import local_shards, sharded_collection
 from planner.runtime.ranks.pods import host_wide_tables
@@ -47,7 +47,7 @@ def check_node_groups(result: Result) -> None:
     if comm._INTRA_PG_2D is None or not host_wide_tables(result):
         return
     cluster, rank = result.problem.cluster, dist.get_rank()
-    members = next(list(group) for group in groups_of(cluster) if rank in group)
+    members = next(list(group) for group in cluster.ranks_by_group() if rank in group)
     local = cluster.local_world_size
     host, place = divmod(members.index(rank), local)
     planned = [members[host * local : (host + 1) * local], members[place::local]]

@@ -18,7 +18,7 @@ def check_group(result: Result, group: Any) -> None:
     members = dist.get_process_group_ranks(group)
     pairs = list(zip(result.problem.entries, result.placements, strict=True))
     by_host = host_wide_tables(result)
-    if by_host and not _is_whole_job(group):
+    if by_host and not _has_every_rank(group):
         raise InputError(
             f"{some_of(by_host)}: table_row_wise, grid_shard and towers need the default process "
             "group. Plan again with use=['tw', 'rw', 'cw', 'dp'], and no tower's sharder."
@@ -34,7 +34,7 @@ def check_group(result: Result, group: Any) -> None:
 
 
 def sharding_env(group: Any) -> Any:
-    if _is_whole_job(group):
+    if _has_every_rank(group):
         return ShardingEnv.from_process_group(group)
     # Given the group, ShardingEnv would build a device mesh of the job's first ranks, and wait for
     # them. Only DTensor state dicts use that mesh.
@@ -58,5 +58,5 @@ def broadcasts_from_first_member(group: Any) -> AbstractContextManager[None]:
     return intercepted("broadcast", around)
 
 
-def _is_whole_job(group: Any) -> bool:
+def _has_every_rank(group: Any) -> bool:
     return bool(dist.get_process_group_ranks(group) == list(range(dist.get_world_size())))

@@ -17,7 +17,6 @@ from constraints.vocabulary import (
 )
 from planner.problem.build import Inventory
 from planner.problem.problem import Entry, Problem, Sharder
-from planner.problem.replicas import groups_of
 from planner.problem.result import Result, fingerprint_of, shards_of
 from planner.problem.traits import carried_params, params_lost_to_replicas
 from planner.runtime.applying.shard import shard_model
@@ -200,7 +199,7 @@ class _Judge:
         params = {**shared, **usable_params(entry.backward_params)}
 
         # A data_parallel table is synchronised over all replica groups, so they count as one.
-        groups = [[traces[rank] for rank in group] for group in groups_of(cluster)]
+        groups = [[traces[rank] for rank in group] for group in cluster.ranks_by_group()]
         groups = [list(traces)] if kind == "data_parallel" else groups
 
         def against(
