@@ -63,7 +63,7 @@ class _SwappedJob(Arguments):
         return cast(Inventory, self.tables)
 
     def reserved(self, problem: Problem, inventory: Inventory) -> Problem:
-        if inventory.quantised and self.reservation is None:
+        if problem.inference and self.reservation is None:
             # torchrec's default is for training, with six copies of the dense model.
             return super().reserved(problem, inventory)
         reservation = self.reservation or default_reservation()
@@ -213,7 +213,8 @@ class CpSatPlanner(base.ShardingPlanner):
             for warning in warnings:
                 emit(warning)
             return None
-        if not inventory.quantised:
+        inference = inventory.mode == "inference"
+        if not inference:
             refuse_frozen(module, sharders)
         listed = read_enumerator(
             self._enumerator,
@@ -223,12 +224,12 @@ class CpSatPlanner(base.ShardingPlanner):
             module,
             sharders,
             [(entry.table.module, entry.table.name) for entry in inventory.entries],
-            inventory.quantised,
+            inference,
         )
         if ignored := list(dict.fromkeys([*self._ignored, *listed.ignored])):
             warnings.append(f"CpSatPlanner ignores {'; '.join(ignored)}.")
         ranks, planned = self._group_size or job_size(), self._cluster.world_size
-        part_of_job = ranks > planned and not inventory.quantised
+        part_of_job = ranks > planned and not inference
         job = replace(
             self._job,
             tables=inventory,
@@ -236,7 +237,7 @@ class CpSatPlanner(base.ShardingPlanner):
             sharders=sharders,
             batch_size=listed.batch_size,
             constraints=listed.constraints,
-            pipeline=self._job.pipeline or (None if inventory.quantised else listed.pipeline),
+            pipeline=self._job.pipeline or (None if inference else listed.pipeline),
             part_of_job=part_of_job,
         ).prepared()
         if part_of_job:

@@ -342,7 +342,7 @@ class Plan:
         Call it on every rank: all succeed or all raise. An inference plan needs no ranks, and
         returns the quantised model itself, with its collections sharded and their weights in them.
         """
-        if self.mode == "inference":
+        if self._result.problem.inference:
             from planner.runtime.applying.serving import shard_quantised
 
             if process_group is not None or data_parallel_wrapper is not None:
@@ -436,7 +436,7 @@ class Plan:
         return enforced(rehearsal) if check else rehearsal
 
     def _require_training(self, method: str) -> None:
-        if self.mode == "inference":
+        if self._result.problem.inference:
             raise InputError(f"{method} is for training, and this plan is for inference.")
 
     def __eq__(self, other: object) -> bool:

@@ -26,7 +26,7 @@ def audited(sharding_plan: Any, job: Arguments) -> Result:
     prepared = job.prepared()
     problem = prepared.problem
     if request := prepared.replicas:
-        if problem.mode == "inference":
+        if problem.inference:
             refuse_unreplicable(problem)
         if request.replicas is None:
             raise InputError("replicas must be the number that the plan runs with, and not 'auto'.")

@@ -4,7 +4,6 @@ import time
 from dataclasses import replace
 
 from constraints.errors import InputError, bulleted
-from constraints.vocabulary import KERNELS
 from planner.audit.comparison import Contest
 from planner.inputs.arguments import Arguments
 from planner.inputs.logged import logged_arguments
@@ -55,8 +54,7 @@ def logged_contest(log: PlannerLog, job: Arguments, progress: bool) -> Contest:
 
 
 def _placements(log: PlannerLog, problem: Problem) -> tuple[Placement, ...]:
-    known = ("quant",) if problem.mode == "inference" else KERNELS
-    if unknown := [row for row in log.rows if row.kernel not in known]:
+    if unknown := [row for row in log.rows if row.kernel not in problem.kernels]:
         causes = [f"{row.place}: shardplan cannot price {row.kernel!r:.60}." for row in unknown]
         raise InputError(bulleted(f"{log.source} can be planned, but not audited:", causes))
     placements = tuple(row.placement(problem.cluster.local_world_size) for row in log.rows)

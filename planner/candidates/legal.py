@@ -237,7 +237,7 @@ def must_reach_every_rank(table: Traits, cluster: Cluster, kind: ShardingType) -
     That is so for 16-bit outputs: a rank with no table of the type sends FP32, and crashes ranks
     that expect half the bytes.
     """
-    narrow_output = table.output_dtype != "fp32" and not (table.quantised or table.inference)
+    narrow_output = table.output_dtype != "fp32" and not (table.has_codec or table.inference)
     return narrow_output and cluster.span(kind) < cluster.world_size
 
 

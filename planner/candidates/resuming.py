@@ -70,7 +70,7 @@ class Resumption:
             self.pasts[table] = Past(
                 was, placement, shards, column_blocks(placement, cluster), span
             )
-        self._has_state = problem.mode == "training"
+        self._has_state = not problem.inference
         # A job's own dense optimizer can keep state for replicas even where fused tables have none.
         self._dense_state = problem.drop_in or previous.problem.drop_in
         if isinstance(previous, Checkpointed):

@@ -127,15 +127,15 @@ class Arguments(Settings):
         return policy_of(self.policy, self.slowdown, self.previous, keeps_state)
 
     def mode_of(self, inventory: Inventory, cluster: Cluster) -> Mode:
-        implied: Mode = "inference" if inventory.quantised else "training"
-        name = implied if self.mode is None else lower_name(self.mode)
+        """The job's mode. It is decided only here, and all later stages read `Problem.mode`."""
+        name = (inventory.mode or "training") if self.mode is None else lower_name(self.mode)
         if name not in MODES:
             raise InputError(f"mode {name!r:.60} is unknown. {suggestion(str(name), MODES)}")
-        if name == "training" and inventory.quantised:
+        if name == "training" and inventory.mode == "inference":
             raise InputError("The model is quantised, and cannot train. Leave mode out.")
         if name == "training":
             return "training"
-        if inventory.from_model and not inventory.quantised:
+        if inventory.mode == "training":
             raise InputError(
                 "mode 'inference' needs a quantised model. Call torchrec's "
                 "quantize_inference_model() first, which also takes tables on the meta device."

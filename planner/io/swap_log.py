@@ -97,7 +97,7 @@ def _job(problem: Problem) -> dict[str, Any]:
         "Reserve": _gib(min(cluster.reserved_device_memory)),
         "Replicas": cluster.replication and cluster.replicas,
         "Pipeline": problem.pipeline if problem.pipeline != "base" else None,
-        "Mode": problem.mode if problem.mode != "training" else None,
+        "Mode": problem.mode if problem.inference else None,
     }
 
 

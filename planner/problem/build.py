@@ -52,13 +52,17 @@ class Inventory:
     pooled_sharder: Sharder = field(default_factory=Sharder)
     sequence_sharder: Sharder = field(default_factory=Sharder)
     module_sharders: dict[str, Sharder] = field(default_factory=dict)
-    from_model: bool = False
+    # What their model is for: a quantised one serves, and any other trains. None without a model.
+    mode: Mode | None = None
     release: Release = field(default_factory=Release)
     dense_bytes: int = 0
-    quantised: bool = False
     # The module and name of each table whose sharder is left out.
     unsharded: list[tuple[str, str]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def from_model(self) -> bool:
+        return self.mode is not None
 
 
 def cluster_of(profiles: Sequence[Profile], world_size: int, local_world_size: int) -> Cluster:

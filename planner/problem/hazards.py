@@ -39,7 +39,7 @@ def hazards_of(
 
     `bytes_per_weight` includes the optimizer's state.
     """
-    if not problem.drop_in or problem.mode == "inference":
+    if not problem.drop_in or problem.inference:
         return Hazards()
     table, cluster, replicas = entry.table, problem.cluster, None
     if kernel_params.get("learning_rate") == 0:

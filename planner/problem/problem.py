@@ -11,6 +11,7 @@ from constraints.schema import ByName, Count, DeviceName, Frozen, NoBool
 from constraints.use import Use, allowed_by
 from constraints.vocabulary import (
     HOST_WIDE_TYPES,
+    KERNELS,
     PAIRS,
     SHARDING_TYPES,
     VARIABLE_BATCH_OPTIMIZERS,
@@ -291,6 +292,15 @@ class Problem(Frozen):
     # The user's own rules, in order. Each entry holds the merged rule for its table.
     rules: tuple[KeyedRule, ...] = ()
     entries: tuple[Entry, ...] = Field(min_length=1)
+
+    @property
+    def inference(self) -> bool:
+        return self.mode == "inference"
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        """The kernels that a plan in this mode can have."""
+        return ("quant",) if self.inference else KERNELS
 
     @property
     def mixes_types(self) -> bool:

@@ -88,7 +88,7 @@ def replications_of(problem: Problem, request: ReplicaRequest) -> list[Replicati
 
 
 def refuse_unreplicable(problem: Problem) -> None:
-    if problem.mode == "inference":
+    if problem.inference:
         raise InputError("replicas is for training, and this is inference. Leave it out.")
     if problem.cluster.device != "cuda":
         raise InputError(

@@ -62,7 +62,7 @@ def reserve_of(problem: Problem, given: float | str | None, dense_bytes: int) ->
     if given is None:
         ids = sum(table.ids / table.assumed for table in traits_of(problem))
         per_rank = dense_bytes + int(ids * _ID_BYTES * _INPUT_COPIES)
-        if problem.mode == "inference":
+        if problem.inference:
             per_rank = dense_bytes + int(ids * _ID_BYTES) + _gathered_bytes(problem)
         return Reserve(share=RESERVED_SHARE, per_rank=per_rank, dense_bytes=dense_bytes)
     share = share_of(given)

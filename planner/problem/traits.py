@@ -63,7 +63,8 @@ class Traits:
     # Bytes per element on the wire, forward and backward.
     all_to_all_bytes: tuple[int, int]
     reduce_scatter_bytes: tuple[int, int]
-    quantised: bool
+    # Whether a codec narrows what the forward all-to-all sends.
+    has_codec: bool
     optimizer: Optimizer
     element_states: int
     row_states: int
@@ -159,7 +160,7 @@ def _traits(
             f"device_group {rule.device_group!r} is not this hardware's. "
             f"{suggestion(str(rule.device_group), [problem.cluster.device])}"
         )
-    inference = problem.mode == "inference"
+    inference = problem.inference
     if table.dtype in INTEGER_TYPES and not inference:
         raise InputError(f"an {table.dtype} table cannot train. Plan it with mode='inference'.")
     if table.dtype == "bf16" and inference:
@@ -219,7 +220,7 @@ def _traits(
         output_dtype=output_dtype,
         all_to_all_bytes=sharder.all_to_all_bytes or (wire_bytes, wire_bytes),
         reduce_scatter_bytes=sharder.reduce_scatter_bytes or (wire_bytes, wire_bytes),
-        quantised=sharder.all_to_all_bytes is not None and sharder.all_to_all_bytes[0] < 4,
+        has_codec=sharder.all_to_all_bytes is not None and sharder.all_to_all_bytes[0] < 4,
         optimizer=optimizer,
         element_states=element_states,
         row_states=row_states,

@@ -217,7 +217,7 @@ def summary_of(result: Result, usage: Usage) -> dict[str, Any]:
         "hardware": cluster.name,
         "world_size": cluster.job_world_size,
         **_replicas(result),
-        **({"mode": "inference"} if result.problem.mode == "inference" else {}),
+        **({"mode": "inference"} if result.problem.inference else {}),
         "local_world_size": cluster.host_ranks,
         **({"pod_size": cluster.pod_size} if cluster.pod_size > 1 else {}),
         "batch_size": result.problem.batch_size,

@@ -39,7 +39,7 @@ def summary_view(result: Result, usage: Usage, every_warning: bool = False) -> V
 
 def title_of(result: Result) -> str:
     cluster = result.problem.cluster.all_groups()
-    if result.problem.mode == "inference":
+    if result.problem.inference:
         return (
             f"Inference plan for {counted(len(result.placements), 'table')} on "
             f"{cluster.world_size} x {cluster.name}, batch {result.problem.batch_size}"
@@ -63,7 +63,7 @@ def facts_of(result: Result, usage: Usage, faults: list[Fault]) -> list[tuple[st
     objective = objective_in_words(result.problem.objective)
     step = f"{format_ms(proof.step_ms)} ms on {objective}, {proof.in_words()}"
     fixed = f"{format_ms(usage.fixed_ms)} ms of that, on every rank, for the job and its types"
-    if result.problem.mode == "inference":
+    if result.problem.inference:
         fixed = f"{format_ms(usage.fixed_ms)} ms of that, to gather the outputs on the first device"
     return [
         *([(origin_of(result), audit_in_words(faults))] if result.imported or faults else []),

@@ -118,7 +118,7 @@ def _empty_shard_faults(tables: Sequence[Placed], cluster: Cluster) -> Iterator[
 def _output_dtype_faults(tables: Sequence[Placed], cluster: Cluster) -> Iterator[str]:
     reached: dict[str, set[int]] = defaultdict(set)
     for _, table, placement, _ in tables:
-        narrow = table.output_dtype != "fp32" and not table.quantised
+        narrow = table.output_dtype != "fp32" and not table.has_codec
         if narrow and cluster.span(placement.sharding_type) < cluster.world_size:
             reached[placement.sharding_type].update(placement.ranks)
     mixed = len({t.traits.output_dtype for t in tables}) > 1

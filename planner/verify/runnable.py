@@ -26,7 +26,7 @@ def runnable(result: Result, device: Device, heading: str) -> tuple[Result, list
         raise InputError(bulleted(heading, [fault.text for fault in faults]))
     pairs = zip(problem.entries, result.placements, changed.placements, strict=True)
     labels = [entry.label for entry, old, new in pairs if old != new]
-    state = ", with that type's optimizer state" * (problem.mode == "training")
+    state = ", with that type's optimizer state" * (not problem.inference)
     return changed, [
         f"CPUs cannot run these tables as they were planned for {problem.cluster.device}, so here "
         f"they are table_wise{state}: {some_of(labels, most=10)}."
@@ -39,7 +39,7 @@ def _with_whole_tables(result: Result) -> Result | None:
     It repeats, since a table that moves can leave another's empty shard alone in its kernel.
     """
     problem, placements = result.problem, list(result.placements)
-    inference = problem.mode == "inference"
+    inference = problem.inference
     changeable = ("column_wise",) if inference else (*ROW_SPLIT_TYPES, "data_parallel")
     while faults := _unsafe(result, "cpu"):
         named = [

@@ -33,7 +33,7 @@ _UNTRIED = (
 def warnings_of(
     problem: Problem, traits: Sequence[Traits], placements: Sequence[Placement]
 ) -> list[str]:
-    if problem.mode == "inference":
+    if problem.inference:
         return _of_pooling_factors(problem, traits, placements)
     found: dict[str, list[str]] = {}
     assumes_one_size = problem.variable_batch is None and not problem.has_variable_batch

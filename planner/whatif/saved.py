@@ -108,10 +108,9 @@ class SavedJob(Arguments):
             saved.pooled_sharder,
             saved.sequence_sharder,
             saved.module_sharders,
-            saved.from_model,
+            saved.mode if saved.from_model else None,
             saved.release,
             dense_bytes=(saved.reserve and saved.reserve.dense_bytes) or 0,
-            quantised=saved.from_model and saved.mode == "inference",
         )
 
     def problem_on(self, cluster: Cluster, inventory: Inventory) -> Problem:

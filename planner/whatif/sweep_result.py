@@ -124,7 +124,7 @@ def _figures(made: Plan | None) -> dict[str, Any]:
     result, usage = made._result, made._usage
     cluster = result.problem.cluster
     samples = result.problem.batch_size
-    if result.problem.mode == "training":
+    if not result.problem.inference:
         samples *= cluster.job_world_size
     return {
         "world_size": cluster.job_world_size,

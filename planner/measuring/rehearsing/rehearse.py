@@ -52,7 +52,7 @@ def rehearse(
     A failed rehearsal is returned too. `enforced` raises for one.
     """
     _check_inputs(result.problem.cluster, max_tables, device)
-    if result.problem.mode == "inference":
+    if result.problem.inference:
         return rehearse_inference(result, device)
     if sharders is not None:
         from planner.runtime.rehearsal.findings import with_sharders

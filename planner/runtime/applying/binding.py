@@ -33,10 +33,10 @@ def matched(result: Result, model: nn.Module, sharders: Sequence[Any]) -> Result
     """The same plan with the model's module paths, table order, features and optimizers."""
     problem = result.problem
     actual = read_model(model, sharders, problem.cluster.device)
-    if actual.quantised != (problem.mode == "inference"):
+    if actual.mode != problem.mode:
         raise InputError(
             f"The plan is for {problem.mode}, and the model is "
-            f"{'' if actual.quantised else 'not '}quantised. Plan from this model."
+            f"{'not ' if problem.inference else ''}quantised. Plan from this model."
         )
     by_name: dict[str, list[Entry]] = defaultdict(list)
     for entry in actual.entries:

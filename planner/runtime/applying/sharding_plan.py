@@ -33,7 +33,7 @@ def export(result: Result, model: nn.Module | None, sharders: Any, device: Any) 
     if model is not None:
         used = sharders_for(problem, sharders)
         bound = bind(result, model, used, kind)
-        if problem.mode == "training":
+        if not problem.inference:
             refuse_frozen(model, used)
         for warning in export_warnings(bound.problem, bound.placements):
             warn(warning)
@@ -75,7 +75,7 @@ def build(result: Result, device: Device, group: Any = None, given: Any = None) 
         )
     if device == "cpu":
         return build_on(result, [f"rank:{rank}/cpu" for rank in range(cluster.world_size)])
-    if result.problem.mode == "inference":
+    if result.problem.inference:
         return build_on(result, [f"rank:{rank}/cuda:{rank}" for rank in range(cluster.world_size)])
     indices = gpu_indices(cluster.world_size, cluster.host_ranks, group, given)
     return build_on(result, [f"rank:{rank}/cuda:{index}" for rank, index in enumerate(indices)])

@@ -40,7 +40,7 @@ def read_model(model: nn.Module, sharders: Sequence[Any] | None, device: Device)
     if quantised.is_quantised(model):
         return _read_quantised(model)
     collections, unsharded = survey(model, sharders)
-    inventory = Inventory([], from_model=True, release=installed_release())
+    inventory = Inventory([], mode="training", release=installed_release())
     weights = {}
     for found in collections:
         wrappers = wrappers_of(found, collections, model)
@@ -87,7 +87,7 @@ def _read_quantised(model: nn.Module) -> Inventory:
 
     Shapes come from the configs, since the state dict's include each row's scale and padding.
     """
-    inventory = Inventory([], from_model=True, quantised=True)
+    inventory = Inventory([], mode="inference")
     for path, collection in quantised.quantised_collections(model).items():
         sequence = quantised.is_sequence(collection)
         weighted = not sequence and collection.is_weighted()

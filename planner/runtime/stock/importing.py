@@ -9,7 +9,7 @@ from torchrec.distributed.types import EnumerableShardingSpec, ParameterSharding
 from constraints.errors import InputError, bulleted, suggestion
 from constraints.matching import qualified
 from constraints.rule import CacheSettings, Role, Rule, fields_with
-from constraints.vocabulary import KERNELS, SHARDING_TYPES, described_kernel
+from constraints.vocabulary import SHARDING_TYPES, described_kernel
 from planner.problem.problem import Cluster, Entry, Problem
 from planner.problem.result import Placement, shard_array
 from planner.problem.traits import DEFAULT_LOAD_FACTOR
@@ -68,8 +68,7 @@ def shardings_of(plan: Any) -> dict[Key, Any]:
 
 def placement_of(sharding: Any, entry: Entry, problem: Problem) -> Placement:
     kind, kernel, cluster = sharding.sharding_type, sharding.compute_kernel, problem.cluster
-    kernels = ("quant",) if problem.mode == "inference" else KERNELS
-    for name, known in ((kind, SHARDING_TYPES), (kernel, kernels)):
+    for name, known in ((kind, SHARDING_TYPES), (kernel, problem.kernels)):
         if name not in known:
             raise InputError(
                 f"shardplan cannot price {described_kernel(name)}. It knows {', '.join(known)}."
@@ -89,7 +88,7 @@ def placement_of(sharding: Any, entry: Entry, problem: Problem) -> Placement:
         (one.shard_offsets[0], one.shard_sizes[0], one.shard_offsets[1], one.shard_sizes[1])
         for one in sharding.sharding_spec.shards
     ]
-    if problem.mode == "inference":
+    if problem.inference:
         blocks = _true_columns(kind, blocks, entry.table.embedding_dim)
     usual = Placement(**fields, ranks=ranks)
     return (

@@ -91,7 +91,7 @@ def _left_by(
     if (
         type(reservation) is HeuristicalStorageReservation
         and not reservation._dense_tensor_estimate
-        and problem.mode == "training"
+        and not problem.inference
     ):
         # This reservation misses feature processors and interactions inside sharded modules.
         collections = find_collections(module, sharders)
