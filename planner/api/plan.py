@@ -5,19 +5,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from constraints.errors import InputError, bulleted
+from constraints.errors import InputError
 from constraints.vocabulary import Mode, Objective, PolicyName
 from planner.cost.usage import Usage, usage_of
-from planner.inputs.hardware import read_hardware
 from planner.io import atomic, plan_json
-from planner.problem.replicas import collection_arguments, of_one_group
+from planner.problem.replicas import collection_arguments
 from planner.problem.result import Result, fingerprint_of
 from planner.problem.settings import settings_among
 from planner.problem.traits import traits_of
 from planner.report.proof import Proof, proof_of
 from planner.report.summary import summary_view, title_of
 from planner.report.text import as_text
-from planner.verify import Fault, fault_messages
+from planner.verify import Fault
 from planner.verify.imported import imported_faults
 from planner.verify.warnings import warnings_of
 
@@ -283,24 +282,9 @@ class Plan:
 
     def check(self, hardware: Any) -> None:
         """Raises `InputError` unless the plan, with the same reserve, is valid on `hardware`."""
-        problem, planned = self._result.problem, self._result.problem.cluster.all_groups()
-        other = read_hardware(hardware, planned.world_size, planned.host_ranks, [])
-        if other.pod_size != planned.pod_size:
-            raise InputError(
-                f"The plan has pods of {planned.pod_size} host(s), and {other.name!r} of "
-                f"{other.pod_size}. Plan again."
-            )
-        changed = {
-            name: getattr(other, name)
-            for name in ("name", "device", "device_memory", "host_memory", "supported")
-        }
-        moved = problem.model_copy(update={"cluster": planned.model_copy(update=changed)})
-        if replication := problem.cluster.replication:
-            moved = of_one_group(moved, replication)
-        if faults := fault_messages(moved, self._result.placements):
-            raise InputError(
-                bulleted(f"The plan cannot run on {other.name!r}. Plan again:", faults)
-            )
+        from planner.whatif.check import check_hardware
+
+        check_hardware(self._result, hardware)
 
     def to_torchrec(
         self, model: Any = None, *, sharders: Sequence[Any] | None = None, device: Any = None

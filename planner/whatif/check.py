@@ -5,18 +5,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from constraints.errors import InputError
+from constraints.errors import InputError, bulleted
 from constraints.matching import qualified
 from constraints.vocabulary import Objective
 from planner.candidates.resuming import Resumption
 from planner.cost.moved_bytes import matches_among
 from planner.cost.usage import usage_of
 from planner.inputs.arguments import Arguments, inventory_of
+from planner.inputs.hardware import as_profiles
 from planner.inputs.previous import former_result
 from planner.problem.build import Inventory
 from planner.problem.former import Former
 from planner.problem.options import policy_of
-from planner.problem.pods import by_hosts
 from planner.problem.problem import MOST_RANKS, Cluster, Entry, Problem
 from planner.problem.replicas import of_one_group
 from planner.problem.reserve import compute_memory
@@ -73,8 +73,12 @@ class Verdict(NamedTuple):
             said = f"the state of {lost} would not load" if self.loses_state else "all of it loads"
             facts.append(("Checkpoint", said))
         harmless = [_in_words(one) for one in self.changed if one["field"] in _STATISTICS]
+        title = f"The plan {'does not hold' if self.faults else 'holds'} on {self.hardware!r}."
+        # Each table that loses its state is one fault.
+        if self.loses_state and len(self.loses_state) == len(self.faults):
+            title = "The plan does not hold for this checkpoint."
         return View(
-            f"The plan {'does not hold' if self.faults else 'holds'} on {self.hardware!r}.",
+            title,
             facts,
             [
                 Bullets("Plan again, because:", first_few(self.faults, _MOST_SHOWN), alarming=True),
@@ -122,9 +126,7 @@ def verdict_of(result: Result, settings: Mapping[str, Any], slowdown: Any = None
         job, entries = _with_model(job, entries, today)
     job = replace(job, tables=[*entries, *(Entry(table=table) for table in added)], **given)
     job, step_ms = job.with_profiles(), None
-    if resized := _rank_faults(by_hosts(saved.cluster.all_groups()), job) or _replica_faults(
-        saved.cluster, job
-    ):
+    if resized := _rank_faults(saved.cluster, job) or _replica_faults(saved.cluster, job):
         faults += resized
     else:
         problem, kept = _todays_problem(job, warnings), sorted(matched)
@@ -163,6 +165,16 @@ def verdict_of(result: Result, settings: Mapping[str, Any], slowdown: Any = None
     )
 
 
+def check_hardware(result: Result, hardware: Any) -> None:
+    """Raises `InputError` with all reasons why the plan does not hold on `hardware`, if any."""
+    # Only this hardware is asked about, so what the plan overflowed elsewhere does not count.
+    result = result.model_copy(update={"imported": False, "outdated": False})
+    verdict = verdict_of(result, {"hardware": as_profiles(hardware)})
+    if verdict.faults:
+        heading = f"The plan cannot run on {verdict.hardware!r}. Plan again:"
+        raise InputError(bulleted(heading, verdict.faults))
+
+
 def with_checkpoint(verdict: Verdict, result: Result, checkpoint: Former) -> Verdict:
     """Adds a fault for each table whose weights or optimizer state would not load from it."""
     problem, warnings = result.problem, list(verdict.warnings)
@@ -195,8 +207,11 @@ def _with_model(
 
 def _todays_problem(job: SavedJob, warnings: list[str]) -> Problem:
     cluster, was = job.cluster(warnings), job.saved.cluster
+    # torchrec's margin is never allocated, so it cannot fail a plan that was made without it.
+    margin = cluster.torchrec_margin and was.torchrec_margin
+    cluster = cluster.model_copy(update={"torchrec_margin": margin})
     # What the hardware lacks is a finding for the verifier, and no mistake in the job.
-    lenient = cluster.model_copy(update={"supported": (), "default_use": None})
+    lenient = cluster.model_copy(update={"supported": (), "default_use": was.default_use})
     inventory = job.inventory(cluster.device)
     problem = job.problem_on(lenient, inventory)
     cluster = cluster.model_copy(update={"calibration": problem.cluster.calibration})
@@ -248,13 +263,15 @@ def _changes(entries: Sequence[Entry], matched: Mapping[int, Table]) -> list[dic
 def _rank_faults(was: Cluster, job: SavedJob) -> list[str]:
     world = whole_number("world_size", job.world_size, MOST_RANKS)
     local = min(world, whole_number("local_world_size", job.local_world_size, MOST_RANKS))
-    hosts = len(job.hardware) if isinstance(job.hardware, list) else was.hosts
-    if world != was.world_size:
-        return [f"The plan is for {counted(was.world_size, 'rank')}, and the job has {world}."]
-    if local != was.local_world_size:
-        return [f"The plan's hosts have {was.local_world_size} rank(s), and the job's {local}."]
-    if hosts != was.hosts:
-        return [f"The plan is for {counted(was.hosts, 'host')}, and the job has {hosts}."]
+    hosts = len(job.hardware) if isinstance(job.hardware, list) else was.job_hosts
+    if world != was.job_world_size:
+        return [f"The plan is for {counted(was.job_world_size, 'rank')}, and the job has {world}."]
+    if local != was.host_ranks:
+        return [f"The plan's hosts have {was.host_ranks} rank(s), and the job's {local}."]
+    if hosts != was.job_hosts:
+        return [f"The plan is for {counted(was.job_hosts, 'host')}, and the job has {hosts}."]
+    if (pod_size := job.cluster([]).pod_size) != was.pod_size:
+        return [f"The plan has pods of {was.pod_size} host(s), and the job of {pod_size}."]
     return []
 
 

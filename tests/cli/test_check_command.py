@@ -76,6 +76,15 @@ def test_it_agrees_with_plan_check_where_memory_is_tight(folder, gib):
             Plan.from_json("plan.json").check("mine.yaml")
 
 
+def test_it_agrees_with_plan_check_on_other_pods():
+    made = plan([sized("a", 1)], "gb200-nvl72", world_size=8, use="table_wise")
+    made.to_json("pods.json")
+    done = shardplan("check pods.json --hardware b200 --json")
+    assert done.json["faults"] == ["The plan has pods of 2 host(s), and the job of 1."]
+    with pytest.raises(InputError, match="pods of 2 host"):
+        made.check("b200")
+
+
 def test_statistics_reach_check_and_sweep_and_a_plan_keeps_them(folder):
     shutil.copy(Path(__file__).parents[1] / "samples" / "statistics-v1.json", "seen.json")
     (folder / "user.csv").write_text(HEADER + "user,20000,64,30\n")
@@ -112,6 +121,7 @@ def test_an_imported_plan_fails_if_it_has_faults(gib, code):
     for more in ("", "--hardware h200"):
         done = shardplan(f"check imported.json {more} --json")
         assert (done.code, done.json["faults"]) == (code, imported.faults)
+    imported.check("h200")
 
 
 def test_tables_without_a_module_match_those_of_a_model():

@@ -124,6 +124,8 @@ def test_the_command_plans_from_a_folder_and_checks_a_plan_against_it(tmp_path, 
     assert (kept.code, fresh.code) == (0, 5)
     assert "all of it loads" in kept.out
     assert fresh.json["loses_state"] == ["state"]
+    assert shardplan("check fresh.json step").out.startswith("The plan does not hold for this che")
+    assert "hold on 'h100'" in shardplan("check fresh.json step --optimizer adam").out
     assert "was table_wise, and is data_parallel" in fresh.json["faults"][0]
     assert shardplan("check kept.json .").code == 0
     (tmp_path / "step" / ".metadata").write_text("lost")
