@@ -83,6 +83,10 @@ class Matcher:
     def finds(self, key: Any) -> bool:
         return bool(self._matches(str(key)))
 
+    def indices(self, key: str) -> list[int]:
+        """The index of each table that the key matches."""
+        return [index for _, index in self._matches(key)]
+
     def _matches(self, key: str) -> list[tuple[int, int]]:
         if key in self._named:
             return self._named[key]

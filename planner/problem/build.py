@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, is_dataclass
 from functools import cache
 from typing import Any
 
@@ -193,7 +193,7 @@ def problem_of(
         }
     keyed = matcher.read(constraints)
     if inventory.from_model and constraints:
-        keyed = tuple(_without_filler_factors(keyed, list(constraints.values())))
+        entries, keyed = _with_ones_judged(entries, matcher, keyed, list(constraints.values()))
     if faults := list(rule_faults(keyed, cluster, constraints)):
         raise InputError(bulleted("In constraints:", faults))
     rules = map(merged, matcher.sources(keyed))
@@ -248,32 +248,33 @@ def problem_of(
     return problem
 
 
-def _without_filler_factors(
-    rules: Sequence[KeyedRule], given: Sequence[Any]
-) -> Iterator[KeyedRule]:
-    """The rules, with all-ones pooling factors unset where they are only placeholders.
+def _with_ones_judged(
+    entries: list[Entry], matcher: Matcher, rules: tuple[KeyedRule, ...], given: Sequence[Any]
+) -> tuple[list[Entry], tuple[KeyedRule, ...]]:
+    """Decides whether pooling factors of 1 in torchrec's `ParameterConstraints` are known.
 
-    torchrec wants a pooling factor for each feature, so its users write ones as a filler. Ones that
-    they wrote beside other tables' real factors are taken to be real too.
+    1 is torchrec's default, and its users write ones as a filler. So ones are known beside real
+    factors, and unknown where all are 1.
     """
-    factors = [
-        getattr(one, "pooling_factors", None) if is_dataclass(one) else None for one in given
-    ]
-    others_are_real = any(set(own or (1,)) != {1} for own in factors)
-    for keyed, constraints, own in zip(rules, given, factors, strict=True):
-        if not own or set(own) != {1}:
-            yield keyed
-            continue
-        # Only the default's own float object shows that nobody wrote it.
-        makers = (
-            one.default_factory for one in fields(constraints) if one.name == "pooling_factors"
+    factors = {
+        keyed.key: set(one.pooling_factors)
+        for keyed, one in zip(rules, given, strict=True)
+        if is_dataclass(one) and hasattr(one, "pooling_factors") and one.pooling_factors
+    }
+    ones = {key for key, values in factors.items() if values == {1}}
+    if len(ones) == len(factors):
+        unset = (one.rule.model_copy(update={"pooling_factors": None}) for one in rules)
+        return entries, tuple(
+            one.model_copy(update={"rule": rule}) if one.key in ones else one
+            for one, rule in zip(rules, unset, strict=True)
         )
-        default = next((make() for make in makers if callable(make)), ())
-        is_real = others_are_real and not (len(own) == 1 and any(own[0] is x for x in default))
-        rule = keyed.rule.model_copy(
-            update={"pooling_factors": (1.0,) * len(own) if is_real else None}
-        )
-        yield keyed.model_copy(update={"rule": rule})
+    # Stated on the table, since a default must not override statistics or another rule.
+    entries = list(entries)
+    for index in {index for key in ones for index in matcher.indices(key)}:
+        table = entries[index].table
+        stated = table.model_copy(update={"pooling_factors": table.pooling_factors})
+        entries[index] = entries[index].model_copy(update={"table": stated})
+    return entries, rules
 
 
 def _label_warnings(entries: Sequence[Entry]) -> list[str]:
