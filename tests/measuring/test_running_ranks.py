@@ -1,5 +1,7 @@
 """Calibrating and measuring on two gloo ranks that already run. No speed is asserted."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,6 +9,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTens
 
 from planner import InputError, Table, load_profile
 from planner.measuring.calibrating import calibration_run, probes
+from planner.runtime.timing.group import TimedGroup
 from support.command import shardplan
 from support.jobs import quick_plan
 from support.ranks import run_on_ranks
@@ -145,3 +148,15 @@ def test_a_short_batch_on_one_rank_is_refused_only_where_gloo_cannot_take_it(by_
 
 def test_features_may_have_batch_sizes_of_their_own(by_rank):
     assert len(by_rank[0]["sizes by feature"].steps_ms) == 3
+
+
+def neighbours_by_boot_id(folder):
+    rank = torch.distributed.get_rank()
+    together = TimedGroup(None, "cpu").neighbours
+    (folder / str(rank)).write_text(f"boot {rank}")
+    with mock.patch("planner.runtime.ranks.devices._BOOT_ID", folder / str(rank)):
+        return together, TimedGroup(None, "cpu").neighbours
+
+
+def test_machines_that_share_a_name_are_not_taken_for_one(tmp_path):
+    assert run_on_ranks(neighbours_by_boot_id, tmp_path) == [([0, 1], [0]), ([0, 1], [1])]

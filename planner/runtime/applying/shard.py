@@ -1,10 +1,7 @@
 """Applies a plan to a model on the running ranks."""
 
-import socket
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,7 +26,7 @@ from planner.runtime.applying.sharding_plan import build_on
 from planner.runtime.initialising.init_shards import kept_generators, without_init_fns
 from planner.runtime.initialising.weights import Unwrapped, Weights
 from planner.runtime.ranks.collective import gathered, group_or_world, on_every_rank
-from planner.runtime.ranks.devices import card_bytes, rank_device
+from planner.runtime.ranks.devices import card_bytes, machine_id, rank_device
 from planner.runtime.ranks.lockstep import in_lockstep
 from planner.runtime.ranks.subgroups import broadcasts_from_first_member, check_group, sharding_env
 from planner.runtime.reading.discovery import find_collections, repeated_children
@@ -55,7 +52,7 @@ def shard_model(
     """
     require_1_5("Sharding", "give Plan.to_parameter_constraints() to its own planner")
     group = group_or_world(process_group, device)
-    rank, hosts = dist.get_rank(group), gathered(group, _host())
+    rank, hosts = dist.get_rank(group), gathered(group, machine_id())
 
     def prepare() -> tuple[Result, list[Any], torch.device]:
         where = rank_device(device, result.problem.cluster.device, group)
@@ -141,10 +138,3 @@ def _check_world(result: Result, group: Any) -> None:
             f"The plan is for {planned} ranks, and the process group has {world}. "
             f"Plan again with world_size={world}."
         )
-
-
-def _host() -> str:
-    """An identifier of this machine: its name and boot id, since machines can share a name."""
-    with suppress(OSError):
-        return socket.gethostname() + Path("/proc/sys/kernel/random/boot_id").read_text()
-    return socket.gethostname()

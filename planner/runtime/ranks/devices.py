@@ -1,5 +1,8 @@
 """Which device a plan is applied on. Stock torchrec knows only cuda and the CPU."""
 
+import socket
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +15,8 @@ from planner.runtime.ranks.gpus import on_nccl, use_own_gpu
 STOCK_DEVICES: tuple[Device, ...] = ("cuda", "cpu")
 # A generous guess at what CUDA and NCCL hold for a process, beside torch's allocator.
 _UNTRACKED_BYTES = 3 * 2**30
+
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def device_type(given: Any, planned: Device, group: Any, has_gpu: bool) -> Device:
@@ -71,3 +76,10 @@ def card_bytes(device: torch.device) -> tuple[int, int]:
     own = torch.cuda.memory_reserved(device)
     cached = own - torch.cuda.memory_allocated(device)
     return min(total, unused + own + _UNTRACKED_BYTES), unused + cached
+
+
+def machine_id() -> str:
+    """An identifier of this machine: its name and boot id, since machines can share a name."""
+    with suppress(OSError):
+        return socket.gethostname() + _BOOT_ID.read_text()
+    return socket.gethostname()

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +16,7 @@ from constraints.errors import InputError
 from constraints.vocabulary import Device
 from hardware_profiles.calibration import Collective
 from planner.runtime.ranks.collective import from_first_rank, gathered, group_or_world
-from planner.runtime.ranks.devices import card_bytes, check_reaches_cpus
+from planner.runtime.ranks.devices import card_bytes, check_reaches_cpus, machine_id
 from planner.runtime.ranks.gpus import local_rank, on_nccl, use_own_gpu
 from planner.runtime.ranks.pods import ranks_per_host
 
@@ -40,7 +39,7 @@ class TimedGroup:
             self.device = use_own_gpu(self.group)
         else:
             check_reaches_cpus(self.group)
-        hosts = self.gathered(socket.gethostname())
+        hosts = self.gathered(machine_id())
         # The ranks that share this one's memory and cores.
         self.neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[self.rank]]
 
