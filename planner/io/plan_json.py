@@ -32,7 +32,7 @@ class PlanFile(Frozen):
     format: Literal["shardplan"]
     # Each version only added fields, with defaults.
     format_version: Literal[1, 2, 3, 4]
-    step_ms: float = Field(ge=0, description="Estimated. It is computed again on loading.")
+    step_ms: float = Field(ge=0, description="The estimated step. Loading computes it again.")
     lower_bound_ms: float = Field(ge=0)
     warnings: tuple[str, ...]
     placements: tuple[Placement, ...]
@@ -40,9 +40,16 @@ class PlanFile(Frozen):
     options: SolveOptions
     policy: PolicyOutcome | None = None
     replica_options: tuple[ReplicaOption, ...] = ()
-    imported: bool = Field(default=False, description="Another planner made it. It may be faulty.")
-    faults: tuple[str, ...] = Field(default=(), description="They are found again on loading.")
-    checksum: str = Field(description="Of the rest of the file. It tells when the file was edited.")
+    imported: bool = Field(
+        default=False,
+        description="Whether another planner made the plan, which may then have faults.",
+    )
+    faults: tuple[str, ...] = Field(
+        default=(), description="What is wrong with the plan. Loading finds these again."
+    )
+    checksum: str = Field(
+        description="A hash of the rest of the file, which shows whether it was edited."
+    )
 
 
 def json_schema() -> dict[str, Any]:
@@ -102,7 +109,7 @@ def load(text_or_path: str | bytes | os.PathLike[str]) -> Result:
         intact = document.pop("checksum") == digest_of(document)
         faults = [
             text
-            for kind, text, since in found
+            for kind, text, since, _ in found
             if kind == "layout" or not (intact or file.imported or since > file.format_version)
         ]
     except ValidationError as error:

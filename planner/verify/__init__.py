@@ -44,6 +44,8 @@ class Fault(NamedTuple):
     text: str
     # The first plan format whose files were held to this check.
     since_format: int = 1
+    # The label of the table whose choice causes it, if it is one table's.
+    table: str | None = None
 
 
 def fault_messages(
@@ -92,14 +94,15 @@ def find_faults(
             checks["unsafe", 4] = codec_checks(placed, cluster) | hazard_checks(problem, placed)
             checks["unsafe", 4] |= optimizer_checks(placed, device)
         faults += [
-            Fault(kind, f"{entry.label!r} ({':'.join(pair)}): {why}.", since)
+            Fault(kind, f"{entry.label!r} ({':'.join(pair)}): {why}.", since, entry.label)
             for (kind, since), broken in checks.items()
             for why, fails in broken.items()
             if fails
         ]
     for tables in collections.values():
         faults += [
-            Fault("unsafe", text) for text in collection_faults(tables, cluster, device == "cpu")
+            Fault("unsafe", text, table=label)
+            for label, text in collection_faults(tables, cluster, device == "cpu")
         ]
         if variable_batch and device != "cpu":
             faults += [Fault("unsafe", text, 4) for text in shared_output_faults(tables)]

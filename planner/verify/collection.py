@@ -15,15 +15,18 @@ from planner.problem.traits import feature_names
 from planner.verify.tables import Placed
 
 
-def collection_faults(tables: Sequence[Placed], cluster: Cluster, on_cpu: bool) -> Iterator[str]:
-    if tables[0].traits.inference:
-        yield from _sequence_width_faults(tables)
-        return
-    yield from _mean_pooling_faults(tables)
-    yield from _sequence_width_faults(tables)
-    if on_cpu:
+def collection_faults(
+    tables: Sequence[Placed], cluster: Cluster, on_cpu: bool
+) -> Iterator[tuple[str | None, str]]:
+    """Yields each fault's table, or None if several cause it together, and its message."""
+    trains = not tables[0].traits.inference
+    if trains:
+        yield from _mean_pooling_faults(tables)
+    yield from ((None, text) for text in _sequence_width_faults(tables))
+    if trains and on_cpu:
         yield from _empty_shard_faults(tables, cluster)
-    yield from _output_dtype_faults(tables, cluster)
+    if trains:
+        yield from ((None, text) for text in _output_dtype_faults(tables, cluster))
 
 
 def shared_output_faults(tables: Sequence[Placed]) -> Iterator[str]:
@@ -51,7 +54,7 @@ def shared_output_faults(tables: Sequence[Placed]) -> Iterator[str]:
         )
 
 
-def _mean_pooling_faults(tables: Sequence[Placed]) -> Iterator[str]:
+def _mean_pooling_faults(tables: Sequence[Placed]) -> Iterator[tuple[str, str]]:
     by_rows = [t for t in tables if t.placement.sharding_type in ("row_wise", "table_row_wise")]
     culprit = next((t.entry.label for t in by_rows if t.traits.mean), None)
     if culprit is None:
@@ -65,8 +68,11 @@ def _mean_pooling_faults(tables: Sequence[Placed]) -> Iterator[str]:
     ]
     if harmed:
         yield (
-            f"{culprit!r} is mean-pooled and split by rows, so torchrec would compute "
-            f"wrong outputs for {some_of(harmed)} in the same collection."
+            culprit,
+            (
+                f"{culprit!r} is mean-pooled and split by rows, so torchrec would compute "
+                f"wrong outputs for {some_of(harmed)} in the same collection."
+            ),
         )
 
 
@@ -79,7 +85,7 @@ def _sequence_width_faults(tables: Sequence[Placed]) -> Iterator[str]:
         )
 
 
-def _empty_shard_faults(tables: Sequence[Placed], cluster: Cluster) -> Iterator[str]:
+def _empty_shard_faults(tables: Sequence[Placed], cluster: Cluster) -> Iterator[tuple[str, str]]:
     # By kernel group: each block of columns, with its table, its ranks and their rows.
     kernels: dict[Hashable, list[tuple[Placed, Ints, Ints]]] = defaultdict(list)
     for placed in tables:
@@ -112,7 +118,10 @@ def _empty_shard_faults(tables: Sequence[Placed], cluster: Cluster) -> Iterator[
             narrowest[ranks] = np.minimum(narrowest[ranks], width)
             widest[ranks] = np.maximum(widest[ranks], width)
     for label, where in stranded.items():
-        yield f"{label!r} has an empty shard on {where}. FBGEMM would crash or train wrongly."
+        yield (
+            label,
+            f"{label!r} has an empty shard on {where}. FBGEMM would crash or train wrongly.",
+        )
 
 
 def _output_dtype_faults(tables: Sequence[Placed], cluster: Cluster) -> Iterator[str]:

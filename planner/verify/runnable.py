@@ -3,7 +3,7 @@
 from constraints.errors import InputError, bulleted, some_of
 from constraints.vocabulary import ROW_SPLIT_TYPES, Device
 from planner.problem.result import Placement, Result
-from planner.verify import find_faults
+from planner.verify import Fault, find_faults
 
 
 def runnable(result: Result, device: Device, heading: str) -> tuple[Result, list[str]]:
@@ -46,7 +46,7 @@ def _with_whole_tables(result: Result) -> Result | None:
             index
             for index, entry in enumerate(problem.entries)
             if placements[index].sharding_type in changeable
-            and any(fault.startswith(f"{entry.label!r} ") for fault in faults)
+            and any(fault.table == entry.label for fault in faults)
         ]
         if not named:
             return None
@@ -63,6 +63,6 @@ def _with_whole_tables(result: Result) -> Result | None:
     return result
 
 
-def _unsafe(result: Result, device: Device | None) -> list[str]:
+def _unsafe(result: Result, device: Device | None) -> list[Fault]:
     faults = find_faults(result.problem, result.placements, device)
-    return [fault.text for fault in faults if fault.kind in ("layout", "unsafe")]
+    return [fault for fault in faults if fault.kind in ("layout", "unsafe")]

@@ -259,7 +259,7 @@ class Oracle:
             return [text]
         for collection in {item.traits.collection for item in items}:
             members = [item for item in items if item.traits.collection == collection]
-            for text in collection_faults(members, self.cluster, self.cluster.device == "cpu"):
+            for _, text in collection_faults(members, self.cluster, self.cluster.device == "cpu"):
                 return [text]
         return []
 
