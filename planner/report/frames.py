@@ -45,7 +45,10 @@ class Frame(pd.DataFrame):
 
     def _as_shown(self) -> Any:
         """A copy to display, with control characters escaped and long names cut but distinct."""
-        labels: tuple[Any, ...] = (self.index, *(column for _, column in self.items()))
+        # Of a long frame, pandas shows only the two ends.
+        most = pd.get_option("display.max_rows") or len(self)
+        ends = self.take([*range(most), *range(-most, 0)]) if len(self) > 2 * most else self
+        labels: tuple[Any, ...] = (ends.index, *(column for _, column in ends.items()))
         words = (one for values in labels if values.dtype.kind == "O" for one in values.tolist())
         texts = list(dict.fromkeys(one for one in words if isinstance(one, str)))
         width = max((pd.get_option("display.max_colwidth") or sys.maxsize) - 1, _NARROWEST_TEXT)
@@ -137,7 +140,7 @@ def phases_frame(result: Result, usage: Usage) -> pd.DataFrame:
 
 def replica_options_frame(result: Result) -> pd.DataFrame:
     rows = [option.model_dump() for option in result.replica_options]
-    return pd.DataFrame(rows, columns=list(ReplicaOption.model_fields))
+    return Frame(rows, columns=list(ReplicaOption.model_fields))
 
 
 def records_of(frame: pd.DataFrame) -> list[dict[str, Any]]:

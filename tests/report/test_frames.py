@@ -1,9 +1,12 @@
 import json
+from unittest import mock
 
 import pandas as pd
 import pytest
 
 from planner import Table
+from planner.report.frames import Frame
+from planner.report.wording import shortened_apart
 from support.jobs import quick_plan
 from support.plans import PLANS
 
@@ -86,3 +89,18 @@ def test_a_frame_shows_control_characters_as_text_and_long_names_apart():
             assert "\x1b" not in shown
             assert all(part in shown for part in (r"a\x1b[2J", "clicks", "orders"))
     assert tables.table.tolist() == names
+
+
+def test_a_long_frame_escapes_the_rows_that_it_shows_and_reads_no_others():
+    frame = Frame({"table": [f"t{index}\x1b" for index in range(1000)]})
+    with mock.patch("planner.report.frames.shortened_apart", wraps=shortened_apart) as cut:
+        shown = repr(frame)
+    assert len(cut.call_args.args[0]) <= 2 * pd.get_option("display.max_rows")
+    assert all(text in shown for text in (r"t0\x1b", r"t999\x1b", "1000 rows"))
+    with pd.option_context("display.max_rows", None):
+        assert r"t500\x1b" in repr(frame)
+
+
+@pytest.mark.parametrize("name", ["phases", "rules", "replica_options"])
+def test_every_frame_of_a_plan_is_displayed_alike(name):
+    assert isinstance(getattr(PLANS["hostile"], name), Frame)
