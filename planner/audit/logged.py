@@ -20,6 +20,10 @@ _UNCONSTRAINED = (
     "The log holds none of the types and kernels that your constraints or sharders rule out. "
     "Give them as rules, or shardplan is free of them."
 )
+_AFRESH = (
+    "shardplan's plan is made afresh. A job that resumes a checkpoint has fewer choices, and may "
+    "gain less: `shardplan plan LOG --previous LOG` estimates its step."
+)
 _UNORDERED = "The log sorts each table's ranks, so the bytes that column shards move are a guess."
 
 
@@ -42,6 +46,7 @@ def logged_contest(log: PlannerLog, job: Arguments, progress: bool) -> Contest:
             warnings=(*warnings, *own),
             imported=True,
         )
+        notes.append(_AFRESH)
         if not log.by_swap and any(r.shard_width < r.table.embedding_dim for r in log.rows):
             notes.append(_UNORDERED)
     start = time.perf_counter()

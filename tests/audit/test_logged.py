@@ -116,3 +116,8 @@ def test_a_log_of_nothing_but_ones_has_unknown_pooling_factors():
         logged_plan("train.log", model, {"t": ParameterConstraints(pooling_factors=[factor])})
         said = " ".join(shardplan(f"{AUDIT} --optimizer sgd").out.split())
         assert ("each is planned for 16 ids" in said) == unknown
+
+
+def test_an_audit_says_that_a_resumed_job_may_gain_less():
+    done = shardplan(f"audit {EXAMPLE} --hardware a100-80gb --optimizer adagrad --effort 0.02")
+    assert "resumes a checkpoint has fewer choices" in " ".join(done.out.split())
