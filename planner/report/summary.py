@@ -79,7 +79,7 @@ def trade_in_words(policy: PolicyOutcome, step_ms: float) -> str:
     # A plan that was edited since can be slower than its policy allowed.
     kept = step_ms <= policy.fastest_ms * (1 + policy.slowdown) * (1 + ROUNDING)
     return (
-        f"{policy.name}, {'within' if kept else 'beyond'} the stated {100 * policy.slowdown:g}% "
+        f"{policy.name}, {'within' if kept else 'beyond'} the allowed {100 * policy.slowdown:g}% "
         f"slowdown of the fastest plan found (estimated {format_ms(policy.fastest_ms)} ms)"
     )
 

@@ -54,7 +54,7 @@ def test_a_policy_and_skew_that_only_our_side_had_are_stated():
     tables = [Table("a", 1000, 64)]
     ours = quick_plan(tables, policy="headroom", statistics=statistics_of(tables, SORTED))
     text = str(ours.compare_with_torchrec())
-    assert "shardplan's policy: headroom, within the stated 5% slowdown" in text
+    assert "shardplan's policy: headroom, within the allowed 5% slowdown" in text
     assert "torchrec searched without the skew of the ids." in text
 
 

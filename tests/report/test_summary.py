@@ -85,10 +85,10 @@ def test_another_policy_states_its_slowdown():
     made = quick_plan([sized("a", 1), sized("b", 2)], policy="headroom", slowdown="7%")
     plan = Plan.from_json(made.to_json())
     assert (plan.policy, PLANS["saved"].policy) == ("headroom", "fastest")
-    assert "headroom, within the stated 7% slowdown of the fastest plan found" in words(plan)
+    assert "headroom, within the allowed 7% slowdown of the fastest plan found" in words(plan)
     assert "Policy" not in words(PLANS["saved"])
     overtaken = plan._result.policy.model_copy(update={"fastest_ms": plan.step_ms / 2})
-    assert "beyond the stated 7%" in words(changed(plan, policy=overtaken))
+    assert "beyond the allowed 7%" in words(changed(plan, policy=overtaken))
 
 
 def test_names_stay_text_in_html():
