@@ -121,7 +121,7 @@ ROW_COUPLED_OPTIMIZERS: Final = (
 # Optimizers whose fused kernels can run a different batch size for each feature.
 VARIABLE_BATCH_OPTIMIZERS: Final = ("sgd", "rowwise_adagrad", "adam")
 # Optimizers that `make_optimizer` can also apply to data_parallel tables.
-REPLICA_OPTIMIZERS: Final = ("sgd", "adagrad", "rowwise_adagrad", "adam")
+DATA_PARALLEL_OPTIMIZERS: Final = ("sgd", "adagrad", "rowwise_adagrad", "adam")
 
 DTYPE_BYTES: Final = {"fp32": 4, "fp16": 2, "bf16": 2}
 WEIGHT_BITS: Final = {"fp32": 32, "fp16": 16, "bf16": 16, "int8": 8, "int4": 4, "int2": 2}

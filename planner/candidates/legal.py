@@ -45,7 +45,7 @@ class Request:
     # same rule.
     opened_as_stock: frozenset[ShardingType]
     # Why it must not be data_parallel, although torchrec could run it so.
-    against_replicas: str | None
+    against_data_parallel: str | None
     rank_rules: RankRules | None
     wrapper: Wrapper | None
     # The module, if it has a sharder of its own.
@@ -190,8 +190,8 @@ def _type_objection(request: Request, cluster: Cluster, kind: ShardingType) -> s
         return f"an EmbeddingCollection does not support {kind}"
     if table.sequence and kind == "data_parallel" and cluster.device == "cpu":
         return "on a CPU the dense kernel of data_parallel pools a sequence table's rows"
-    if kind == "data_parallel" and request.against_replicas:
-        return request.against_replicas
+    if kind == "data_parallel" and request.against_data_parallel:
+        return request.against_data_parallel
     if request.sharding_group and kind == "table_column_wise":
         return "DMPCollection crashes on table_column_wise (use column_wise)"
     if kind in request.release.lacks:

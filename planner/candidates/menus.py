@@ -13,7 +13,7 @@ from planner.candidates.memory_fit import MemoryFit
 from planner.candidates.pricing import needs_companion, priced
 from planner.candidates.rank_rules import rank_rules_of
 from planner.candidates.shared_output import barred_types
-from planner.problem.hazards import demands_replicas
+from planner.problem.hazards import demands_data_parallel
 from planner.problem.problem import Cluster, Problem
 from planner.problem.traits import Traits, feature_names
 
@@ -159,7 +159,7 @@ def requests_of(
             gaps = [needs_companion(table.rows, span, cluster) for span in spans]
             position += gaps != previous
             previous = gaps
-            by_rule, harm = opened_by(rule, problem), table.hazards.replicas
+            by_rule, harm = opened_by(rule, problem), table.hazards.data_parallel
             requests[index] = Request(
                 traits=table,
                 sharding_types=rule.sharding_types,
@@ -167,7 +167,9 @@ def requests_of(
                 min_partition=rule.min_partition,
                 opened=named | by_rule | (opened or {}).get(index, frozenset()),
                 opened_as_stock=named_types(rule) - by_rule,
-                against_replicas=None if harm and demands_replicas(problem, entry) else harm,
+                against_data_parallel=None
+                if harm and demands_data_parallel(problem, entry)
+                else harm,
                 release=problem.release,
                 variable_batch=variable_batch,
                 exact_partition=problem.exact_partition,

@@ -71,7 +71,7 @@ class Resumption:
                 was, placement, shards, column_blocks(placement, cluster), span
             )
         self._has_state = not problem.inference
-        # A job's own dense optimizer can keep state for replicas even where fused tables have none.
+        # A job's dense optimizer may have state for data_parallel tables, even under fused SGD.
         self._dense_state = problem.drop_in or previous.problem.drop_in
         if isinstance(previous, Checkpointed):
             held = any(one.compute_kernel == "dense" for one in previous.placements)

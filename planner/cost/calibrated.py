@@ -94,7 +94,7 @@ def calibrated_ms(
         parts["forward_lookup"] += lookup
         parts["backward_lookup"] += lookup * cluster.backward_multiplier
         parts["forward_comms"] += exchange
-        parts["backward_comms"] += exchange + ms_of(terms.of_replicas(shards))
+        parts["backward_comms"] += exchange + ms_of(terms.of_data_parallel(shards))
         if steps.host_link_efficiency:
             seconds = _host_link_bytes(shards) / (speeds.host_link * steps.host_link_efficiency)
             # A cache sorts and finds the ids a second time.

@@ -98,9 +98,9 @@ def wire_seconds(
     id_bytes = shards.ids * (ID_BYTES + ID_WEIGHT_BYTES * shards.weighted)
     if network:
         id_bytes += shards.output_elements / shards.width * _LENGTH_BYTES * ~shards.sequence
-    replica_bytes = shards.rows * shards.width * shards.element_bytes * shards.replicated
+    data_parallel_bytes = shards.rows * shards.width * shards.element_bytes * shards.replicated
     return (
         id_bytes * ~shards.replicated * per_byte("all_to_all"),
         outputs(0, "reduce_scatter"),
-        outputs(1, "all_gather") + replica_bytes * per_byte("all_reduce"),
+        outputs(1, "all_gather") + data_parallel_bytes * per_byte("all_reduce"),
     )

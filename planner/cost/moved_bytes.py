@@ -37,7 +37,7 @@ def matches_among(before: Sequence[Table], now: Sequence[Table]) -> dict[int, in
 def moved_elements(old: Ints, new: Ints) -> int:
     """The elements that a rank holds in `new` and did not hold in `old`, summed over ranks.
 
-    Both are one table's `shard_array`, on any numbers of ranks. Each new replica counts.
+    Both are one table's `shard_array`, on any numbers of ranks. Each new copy counts.
     Rows and columns that the table has gained do not: they come from no device.
     """
     old = old[np.argsort(old[:, 0], kind="stable")]

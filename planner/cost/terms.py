@@ -109,7 +109,7 @@ def of_exchanges(shards: ShardBatch) -> dict[str, Floats]:
     }
 
 
-def of_replicas(shards: ShardBatch) -> dict[str, Floats]:
+def of_data_parallel(shards: ShardBatch) -> dict[str, Floats]:
     """Counts the terms of each data_parallel shard's gradient.
 
     That gradient is copied and applied whole, however few rows were read.

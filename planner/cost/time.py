@@ -107,7 +107,7 @@ def _formulas(shards: ShardBatch, speeds: HostSpeeds) -> Times:
     gradient_copy = backward_bytes * _GRADIENT_COPY_COST / bandwidth
     backward_comms = np.select(
         [shards.replicated, shards.single_rank],
-        [_replica_update(shards, speeds, bandwidth), backward_seconds],
+        [_data_parallel_update(shards, speeds, bandwidth), backward_seconds],
         backward_seconds + gradient_copy,
     )
     misses = shards.number(lambda table: table.cache_misses) / shards.row_parts * shards.cached
@@ -156,7 +156,7 @@ def _exchange(shards: ShardBatch, speeds: HostSpeeds, direction: int) -> tuple[F
     return sent, np.where(shards.host_wide, two_level, sent / speeds.inter_host)
 
 
-def _replica_update(shards: ShardBatch, speeds: HostSpeeds, bandwidth: Floats) -> Floats:
+def _data_parallel_update(shards: ShardBatch, speeds: HostSpeeds, bandwidth: Floats) -> Floats:
     """Seconds to all-reduce a data-parallel table's gradient and apply it."""
     cluster = shards.cluster
     size = shards.rows * shards.width * shards.element_bytes

@@ -122,7 +122,7 @@ def _past(
     if old.optimizers and (optimizer or "sgd") not in old.optimizers:
         whole_and_stateless = old.optimizers == ("sgd",) and len(placement.ranks) == 1
         if whole_and_stateless and former.saved_state == "tables":
-            # Fused, it would have had state. So it was a replica, under a dense SGD.
+            # Fused, it would have had state. So it was data_parallel, under a dense SGD.
             changes = {"sharding_type": "data_parallel", "compute_kernel": "dense", "blocks": ()}
             placement = placement.model_copy(update=changes)
         else:

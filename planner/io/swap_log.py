@@ -121,7 +121,7 @@ def _record(problem: Problem, entry: Entry, traits: Traits, placement: Placement
         "Weighted": "weighted" if traits.weighted else "unweighted",
         "Dtype": table.dtype,
         "Optimizer": entry.optimizer or UNKNOWN,
-        "Frozen": "yes" if traits.hazards.replicas == ZERO_RATE else "no",
+        "Frozen": "yes" if traits.hazards.data_parallel == ZERO_RATE else "no",
         "Own Init": "yes" if entry.own_init else "no",
         "Sum Num Poolings": f"{poolings:g}" if poolings else "n/a",
         "Batch Sizes": ",".join(map(str, rule.batch_sizes or ())) or "n/a",

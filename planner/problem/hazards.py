@@ -26,7 +26,7 @@ class Hazards(NamedTuple):
     row_shards: str | None = None
     # Row shards on the ranks of one host.
     host_shards: str | None = None
-    replicas: str | None = None
+    data_parallel: str | None = None
     # Whether row shards are allowed despite their harm, because no device could hold the table
     # whole and torchrec's planner would split it too.
     needs_row_shards: bool = False
@@ -41,24 +41,24 @@ def hazards_of(
     """
     if not problem.drop_in or problem.inference:
         return Hazards()
-    table, cluster, replicas = entry.table, problem.cluster, None
+    table, cluster, data_parallel = entry.table, problem.cluster, None
     if kernel_params.get("learning_rate") == 0:
-        replicas = ZERO_RATE
+        data_parallel = ZERO_RATE
     elif table.dtype == "fp16":
-        replicas = "an fp16 replica rounds its updates to nearest, and so loses the small ones"
+        data_parallel = "an fp16 replica rounds its updates to nearest, and so loses the small ones"
     size = table.num_embeddings * table.embedding_dim * bytes_per_weight
     return Hazards(
         column_shards=_OWN_INIT if entry.own_init else _SAME_SEED,
         row_shards=_OWN_INIT if entry.own_init else None,
         host_shards=_NODE_GROUP if problem.part_of_job else None,
-        replicas=replicas,
+        data_parallel=data_parallel,
         needs_row_shards=entry.own_init
         and cluster.device != "cpu"
         and size > max(cluster.usable_device_bytes()),
     )
 
 
-def demands_replicas(problem: Problem, entry: Entry) -> bool:
+def demands_data_parallel(problem: Problem, entry: Entry) -> bool:
     """Whether the table's rule, its sharder and `use` leave it no type but data_parallel."""
     offered = problem.sharder_of(entry.table).offered
     used = problem.use.allowed() if problem.use else PAIRS

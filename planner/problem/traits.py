@@ -9,9 +9,9 @@ from typing import Any
 from constraints.errors import InputError, bulleted, suggestion
 from constraints.rule import CacheSettings, Role, Rule, fields_with
 from constraints.vocabulary import (
+    DATA_PARALLEL_OPTIMIZERS,
     DTYPE_BYTES,
     INTEGER_TYPES,
-    REPLICA_OPTIMIZERS,
     WEIGHT_BITS,
     Objective,
     Optimizer,
@@ -226,7 +226,7 @@ def _traits(
         row_states=row_states,
         states_on_host=bool(params.get("uvm_non_rowwise_momentum")),
         needs_fused_optimizer=not entry.frozen
-        and (optimizer not in REPLICA_OPTIMIZERS or bool(fused_only_params(params))),
+        and (optimizer not in DATA_PARALLEL_OPTIMIZERS or bool(fused_only_params(params))),
         clipped_mean=table.pooling == "mean"
         and bool(params.get("gradient_clipping"))
         and not entry.frozen,
@@ -333,7 +333,7 @@ def fused_only_params(params: dict[str, Any]) -> list[str]:
     return [name for name in _FUSED_ONLY if params.get(name) not in (None, 0, "none")]
 
 
-def params_lost_to_replicas(params: dict[str, Any]) -> list[str]:
+def params_lost_to_data_parallel(params: dict[str, Any]) -> list[str]:
     """The settings in use that a data_parallel table lacks even under `make_optimizer`."""
     kept = {"gradient_clipping"}
     if params.get("weight_decay_mode") in ("l2", "decouple"):

@@ -14,15 +14,15 @@ def drop_in_warnings(
     problem: Problem,
     traits: Sequence[Traits],
     placements: Sequence[Placement],
-    without_replicas_ms: float | None,
+    without_data_parallel_ms: float | None,
     step_ms: float,
 ) -> Iterator[str]:
     """One warning for data_parallel tables, and one for each way shards initialise wrongly.
 
-    `without_replicas_ms` is the step of a plan that replicates no table, if one was found.
+    `without_data_parallel_ms` is the step of a plan that replicates no table, if one was found.
     """
     if replicated := _replicated(problem, traits, placements):
-        yield " ".join(_of_replicas(replicated, without_replicas_ms, step_ms))
+        yield " ".join(_of_data_parallel(replicated, without_data_parallel_ms, step_ms))
     yield from _of_splits(problem, traits, placements)
 
 
@@ -47,7 +47,7 @@ def _replicated(
     found: dict[str | None, list[str]] = defaultdict(list)
     for entry, table, placement in zip(problem.entries, traits, placements, strict=True):
         if placement.sharding_type == "data_parallel":
-            found[table.hazards.replicas].append(entry.label)
+            found[table.hazards.data_parallel].append(entry.label)
     return found
 
 
@@ -68,7 +68,7 @@ def _of_splits(
             )
 
 
-def _of_replicas(
+def _of_data_parallel(
     by_hazard: dict[str | None, list[str]], without_ms: float | None, step_ms: float
 ) -> Iterator[str]:
     labels = [label for group in by_hazard.values() for label in group]

@@ -9,7 +9,7 @@ from constraints.errors import some_of
 from constraints.rule import apart_labels
 from planner.problem.collectives import collectives_of
 from planner.problem.hardware_limits import refused_fields
-from planner.problem.hazards import demands_replicas
+from planner.problem.hazards import demands_data_parallel
 from planner.problem.problem import Cluster, Entry, Problem
 from planner.problem.replicas import replica_objection
 from planner.problem.result import Placement, Shard
@@ -158,10 +158,10 @@ def optimizer_checks(placed: Placed, device: words.Device) -> dict[str, bool]:
 
 
 def hazard_checks(problem: Problem, placed: Placed) -> dict[str, bool]:
-    harm = placed.traits.hazards.replicas
+    harm = placed.traits.hazards.data_parallel
     if harm is None or placed.placement.sharding_type != "data_parallel":
         return {}
-    return {harm: not demands_replicas(problem, placed.entry)}
+    return {harm: not demands_data_parallel(problem, placed.entry)}
 
 
 def replica_checks(problem: Problem, placed: Placed) -> dict[str, bool]:

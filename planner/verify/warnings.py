@@ -8,8 +8,8 @@ import numpy as np
 from constraints.errors import some_of
 from constraints.vocabulary import (
     COLUMN_SPLIT_TYPES,
+    DATA_PARALLEL_OPTIMIZERS,
     KERNEL,
-    REPLICA_OPTIMIZERS,
     ROW_COUPLED_OPTIMIZERS,
     ROW_SPLIT_TYPES,
 )
@@ -48,7 +48,7 @@ def warnings_of(
             "The fused optimizer does not update data_parallel tables. Use Plan.make_optimizer(), "
             "or give them to your dense optimizer": replicated,
             f"{table.optimizer} exists only fused, so the dense optimizer trains these "
-            "data_parallel tables": replicated and table.optimizer not in REPLICA_OPTIMIZERS,
+            "data_parallel tables": replicated and table.optimizer not in DATA_PARALLEL_OPTIMIZERS,
             f"{table.optimizer} treats each column shard as a row of its own, so splitting columns "
             "changes the updates. To avoid it, set min_partition to the table's width": split
             and table.optimizer in ROW_COUPLED_OPTIMIZERS,

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from planner import PlanningWarning, Rule, Table
-from planner.runtime.optimizers.replica_optimizer import ReplicaOptimizer
+from planner.runtime.optimizers.data_parallel import DataParallelOptimizer
 from support.jobs import quick_plan
 from support.models import Model, loss_of, whole_state
 from support.ranks import run_on_ranks
@@ -59,7 +59,7 @@ def assert_adam_moves_only_the_rows_in_use():
 
 def check_the_optimizers_state():
     # Every table is then updated in several blocks.
-    mock.patch("planner.runtime.optimizers.replica_optimizer._BLOCK_ELEMENTS", 20).start()
+    mock.patch("planner.runtime.optimizers.data_parallel._BLOCK_ELEMENTS", 20).start()
     for optimizer in RULES:
         assert_resumes_from_the_release(optimizer)
     assert_state_outlives_an_optimizer()
@@ -117,7 +117,7 @@ def test_small_updates_of_an_fp16_table_add_up_and_round_alike_on_all_ranks():
     copies = [first.clone(), first.clone()]
     for seed, weight in enumerate(copies):
         torch.manual_seed(seed)
-        optimizer = ReplicaOptimizer([{"params": [weight], "lr": 0.01}])
+        optimizer = DataParallelOptimizer([{"params": [weight], "lr": 0.01}])
         weight.grad = torch.full_like(weight, 1e-3)
         weight.grad[0] = 0
         for _ in range(1000):

@@ -16,7 +16,7 @@ from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.types import ShardedModule
 
 from planner import CpSatPlanner, InputError, Plan, PlanningError, Table, plan
-from planner.runtime.optimizers.optimizer import ReplicaOptimizer
+from planner.runtime.optimizers.optimizer import DataParallelOptimizer
 from planner.verify.real_memory import check_capacity
 from support.jobs import GIB, QUICK, gpu, quick_plan, sized
 from support.models import Model, assert_trains_like_unsharded, collection_of
@@ -230,7 +230,9 @@ def test_a_replicas_adam_equals_torchs_on_used_rows_and_spares_the_others():
     ours = nn.Parameter(torch.randn(3, 4))
     theirs, spared = nn.Parameter(ours.detach().clone()), ours[2].detach().clone()
     optimizers = [
-        ReplicaOptimizer([{"params": [ours], "optimizer": "adam", "lr": 0.1, "weight_decay": 0.2}]),
+        DataParallelOptimizer(
+            [{"params": [ours], "optimizer": "adam", "lr": 0.1, "weight_decay": 0.2}]
+        ),
         torch.optim.AdamW([theirs], lr=0.1, weight_decay=0.2),
     ]
     for _ in range(4):

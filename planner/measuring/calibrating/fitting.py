@@ -177,7 +177,7 @@ def _counted(plan: Result, only_links: Calibration) -> _Counted:
     usage = usage_of(placements, traits, cluster)
     shards = usage.kinds
     lookups = terms.of_lookups(shards)
-    own = lookups | terms.of_exchanges(shards) | terms.of_replicas(shards)
+    own = lookups | terms.of_exchanges(shards) | terms.of_data_parallel(shards)
     shared = Counter(terms.of_job(traits))
     pairs = zip(placements, traits, strict=True)
     for (_, kind), table in {(t.collection, p.sharding_type): t for p, t in pairs}.items():

@@ -131,7 +131,7 @@ def _runs(usage: Usage) -> list[list[list[float]]]:
     rank, top, rows, left, columns = usage.shards.T
     ms, device, host = usage.times.total, usage.memory.device, usage.memory.host
     continues = np.diff(rank) == 1
-    # Replicas all start at the first row, and row shards follow each other.
+    # Copies all start at the first row, and row shards follow each other.
     continues &= (np.diff(top) == rows[:-1]) | ((top[1:] == 0) & (top[:-1] == 0))
     for values in (usage.tables, rows, left, columns, ms, device, host):
         continues &= values[1:] == values[:-1]

@@ -2,7 +2,7 @@
 
 Where ranks differ, the first that holds a weight wins. torchrec drops a pooled collection's CPU
 weights, and keeps each rank's own of the others. Ranks that were not seeded alike would then train
-replicas that differ for good.
+copies that differ for good.
 """
 
 from collections.abc import Iterable, Mapping, Sequence

@@ -17,11 +17,11 @@ from torchrec.distributed.comm_ops import get_gradient_division
 from torchrec.optim.keyed import KeyedOptimizerWrapper
 
 from constraints.errors import some_of
-from constraints.vocabulary import REPLICA_OPTIMIZERS
+from constraints.vocabulary import DATA_PARALLEL_OPTIMIZERS
 from constraints.warning import warn
 from planner.problem.problem import FusedParams
-from planner.problem.traits import params_lost_to_replicas
-from planner.runtime.optimizers.replica_optimizer import Gradient, ReplicaOptimizer
+from planner.problem.traits import params_lost_to_data_parallel
+from planner.runtime.optimizers.data_parallel import DataParallelOptimizer, Gradient
 from planner.runtime.reading.fused_params import to_plain
 
 
@@ -40,8 +40,8 @@ class ReplicatedKernel(NamedTuple):
 
     @property
     def has_update_rule(self) -> bool:
-        """Whether `ReplicaOptimizer` has its optimizer. If not, the dense one trains its tables."""
-        return self.params.get("optimizer", "sgd") in REPLICA_OPTIMIZERS
+        """Whether `DataParallelOptimizer` can train it. If not, the dense optimizer does."""
+        return self.params.get("optimizer", "sgd") in DATA_PARALLEL_OPTIMIZERS
 
     def decay_modes(self) -> list[str | None]:
         """For each table, the `weight_decay_mode` that FBGEMM would apply if it were fused.
@@ -87,7 +87,7 @@ class InBackwardOptimizer(KeyedOptimizerWrapper):
         self,
         kernels: Sequence[ReplicatedKernel],
         params: Mapping[str, torch.Tensor],
-        rule: ReplicaOptimizer,
+        rule: DataParallelOptimizer,
     ) -> None:
         """`params` has the weights that `rule` updates, by their keys in a checkpoint."""
         super().__init__(params, lambda _: rule)
@@ -95,7 +95,7 @@ class InBackwardOptimizer(KeyedOptimizerWrapper):
         self._pass_on_rates()
         self._lookups: list[_SteppingLookup] = []
         for kernel in kernels:
-            if kernel.has_update_rule and (lost := params_lost_to_replicas(kernel.params)):
+            if kernel.has_update_rule and (lost := params_lost_to_data_parallel(kernel.params)):
                 warn(
                     f"data_parallel tables train without {some_of(lost)}: "
                     f"{some_of(list(kernel.weights))}. Give them another sharding type."
@@ -152,7 +152,10 @@ class _SteppingLookup:
     """
 
     def __init__(
-        self, kernel: ReplicatedKernel, rule: ReplicaOptimizer, settings: dict[int, dict[str, Any]]
+        self,
+        kernel: ReplicatedKernel,
+        rule: DataParallelOptimizer,
+        settings: dict[int, dict[str, Any]],
     ) -> None:
         self._module, self._params, self._rule = kernel.module, kernel.params, rule
         self._weights = list(kernel.weights.values()) if kernel.has_update_rule else []

@@ -9,9 +9,9 @@ from torchrec.optim.keyed import CombinedOptimizer
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from constraints.errors import InputError, some_of
+from planner.runtime.optimizers.data_parallel import DataParallelOptimizer, group_settings
 from planner.runtime.optimizers.dense_state import DenseOptimizer
 from planner.runtime.optimizers.in_backward import InBackwardOptimizer, replicated_kernels
-from planner.runtime.optimizers.replica_optimizer import ReplicaOptimizer, group_settings
 from planner.runtime.optimizers.training_loop import LoopWatcher
 
 
@@ -72,8 +72,8 @@ def make_optimizer(
     }
     named = in_backward_optimizer_filter(sharded.named_parameters())
     unfused = {name: weight for name, weight in named if weight.requires_grad}
-    replicas = {name: weight for name, weight in unfused.items() if id(weight) in settings}
-    others = {name: weight for name, weight in unfused.items() if name not in replicas}
+    data_parallel = {name: weight for name, weight in unfused.items() if id(weight) in settings}
+    others = {name: weight for name, weight in unfused.items() if name not in data_parallel}
 
     optimizers = [sharded.fused_optimizer]
     if others and not callable(dense):
@@ -84,8 +84,10 @@ def make_optimizer(
     if others and dense:
         optimizers.append(DenseOptimizer(others, dense, sharded.sparse_grad_parameter_names()))
     # Last, since it changes the model, which a refused call must leave as it was.
-    if replicas:
-        groups = [{**settings[id(weight)], "params": [weight]} for weight in replicas.values()]
-        optimizers.insert(1, InBackwardOptimizer(kernels, replicas, ReplicaOptimizer(groups)))
+    if data_parallel:
+        groups = [{**settings[id(weight)], "params": [weight]} for weight in data_parallel.values()]
+        optimizers.insert(
+            1, InBackwardOptimizer(kernels, data_parallel, DataParallelOptimizer(groups))
+        )
     watcher = LoopWatcher(sharded.module, list(others.values()))
     return ModelOptimizer(optimizers, watcher, (sharded.sync, sync_every) if sync_every else None)

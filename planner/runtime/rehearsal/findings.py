@@ -10,7 +10,7 @@ from torchrec.distributed import fbgemm_qcomm_codec as codecs
 from torchrec.distributed.comm_ops import get_gradient_division
 
 from constraints.vocabulary import (
-    REPLICA_OPTIMIZERS,
+    DATA_PARALLEL_OPTIMIZERS,
     ROW_COUPLED_OPTIMIZERS,
     ROW_SPLIT_TYPES,
     Optimizer,
@@ -18,7 +18,7 @@ from constraints.vocabulary import (
 from planner.problem.build import Inventory
 from planner.problem.problem import Entry, Problem, Sharder
 from planner.problem.result import Result, fingerprint_of, shards_of
-from planner.problem.traits import carried_params, params_lost_to_replicas
+from planner.problem.traits import carried_params, params_lost_to_data_parallel
 from planner.runtime.applying.shard import shard_model
 from planner.runtime.initialising.init_shards import seed_torch
 from planner.runtime.meta_model import bare_model, usable_params
@@ -211,7 +211,7 @@ class _Judge:
 
         whole, tolerance = self._strips(table.embedding_dim), self._tolerance(entry)
         fault = start_fault(index, first, [one for trace in traces for one in trace.first_shards])
-        if kind == "data_parallel" and entry.optimizer not in REPLICA_OPTIMIZERS:
+        if kind == "data_parallel" and entry.optimizer not in DATA_PARALLEL_OPTIMIZERS:
             cause = (
                 f"{entry.optimizer} exists only fused, so your dense optimizer trains these "
                 "data_parallel tables. Give them another type"
@@ -227,7 +227,7 @@ class _Judge:
         widths = [width for _, width in sorted({(s.column_offset, s.columns) for s in shards})]
         cause, differs = "", max(differences) > tolerance
         clipped_mean = table.pooling == "mean" and params.get("gradient_clipping")
-        lost = params_lost_to_replicas(entry.backward_params)
+        lost = params_lost_to_data_parallel(entry.backward_params)
         if len(widths) > 1 and entry.optimizer in ROW_COUPLED_OPTIMIZERS:
             cause = (
                 f"{entry.optimizer} treats each column shard as a row of its own. Give these "

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torchrec.distributed.comm_ops import get_gradient_division
 
 from planner.problem.table import Table
-from planner.runtime.optimizers.replica_optimizer import ReplicaOptimizer, group_settings
+from planner.runtime.optimizers.data_parallel import DataParallelOptimizer, group_settings
 from planner.runtime.reading.fused_params import fused_optimizer, to_plain
 
 Ints = NDArray[np.int64]
@@ -190,7 +190,7 @@ class _AdamOnCpu:
 
     def __init__(self, rows: int, columns: int, params: dict[str, Any]) -> None:
         self._weight = torch.empty(rows, columns)
-        self._rule = ReplicaOptimizer(
+        self._rule = DataParallelOptimizer(
             [{**group_settings(to_plain(params)), "params": [self._weight]}]
         )
 

@@ -43,7 +43,7 @@ def group_settings(params: FusedParams) -> dict[str, Any]:
     return {**settings, "lr": params.get("learning_rate", _DEFAULT_LEARNING_RATE)}
 
 
-class ReplicaOptimizer(torch.optim.Optimizer):
+class DataParallelOptimizer(torch.optim.Optimizer):
     """Updates tables by FBGEMM's SGD, Adagrad, row-wise Adagrad or Adam, with FP32 state."""
 
     def __init__(self, groups: list[dict[str, Any]]) -> None:
