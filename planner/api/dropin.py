@@ -12,7 +12,7 @@ from constraints.warning import warn, warn_here
 from planner.api.plan import Plan
 from planner.api.solve import solve_prepared
 from planner.inputs.arguments import Arguments
-from planner.io.swap_log import report_lines
+from planner.io.drop_in_log import report_lines
 from planner.problem.build import Inventory
 from planner.problem.options import SolveOptions
 from planner.problem.problem import Problem
@@ -50,7 +50,7 @@ _REFUSED = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class _SwappedJob(Arguments):
+class _DropInJob(Arguments):
     """The job of a `CpSatPlanner`, whose reserve comes from a torchrec `StorageReservation`.
 
     `tables` is the `Inventory` that was read from `module`, and `hardware` is the `Topology`.
@@ -138,7 +138,7 @@ class CpSatPlanner(base.ShardingPlanner):
                 raise InputError("storage_reservation must be a torchrec StorageReservation.")
             self._topology = default_topology() if topology is None else topology
             self._cluster = read_topology(self._topology)
-            job = _SwappedJob(
+            job = _DropInJob(
                 None,
                 exact_partition=True,
                 drop_in=True,

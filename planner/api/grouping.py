@@ -27,7 +27,7 @@ class _Trial(NamedTuple):
     option: ReplicaOption
     result: Result | None = None
     # The warnings to issue if this plan is the one returned.
-    spoken: Sequence[str] = ()
+    to_warn: Sequence[str] = ()
 
 
 def solve_grouped(
@@ -61,7 +61,7 @@ def solve_grouped(
     best, late, tried = choice.best(), choice.warnings(), choice.options()
     if best and best.result and policy.name == "fastest":
         if warn:
-            for text in (*best.spoken, *late):
+            for text in (*best.to_warn, *late):
                 warn(text)
         changes = {"options": options, "warnings": (*best.result.warnings, *late)}
         return best.result.model_copy(update={**changes, "replica_options": tried})
@@ -96,9 +96,12 @@ class _Choice:
 
         First plans get half of the time to `end`. Until there is one, they may run to `deadline`.
         """
-        hasty, halfway = self._options.model_copy(update={"gap": ANY_GAP}), _halfway_to(end)
+        first_plan_only, halfway = (
+            self._options.model_copy(update={"gap": ANY_GAP}),
+            _halfway_to(end),
+        )
         for index in range(len(self._groups)):
-            self._try(index, hasty, halfway if self.best() else deadline)
+            self._try(index, first_plan_only, halfway if self.best() else deadline)
         least = math.inf
         for index in sorted(self._trials, key=lambda index: _cost(self._trials[index].option)):
             one = self._trials[index].option
@@ -126,7 +129,7 @@ class _Choice:
 
     def _try(self, index: int, options: SolveOptions, deadline: float) -> None:
         trial = self._trial(self._groups[index], options, deadline)
-        if trial is None or cut_short_warning(options) in trial.spoken:
+        if trial is None or cut_short_warning(options) in trial.to_warn:
             self._cut_short = True
             # A search that did not finish may not have got as far as the first plan.
             first = self._trials.get(index)
@@ -138,7 +141,7 @@ class _Choice:
         """Plans one group. Returns None if time runs out before there is a plan."""
         if time.monotonic() >= deadline:
             return None
-        cluster, spoken = group.cluster, list[str]()
+        cluster, to_warn = group.cluster, list[str]()
         layout = cluster.replication.layout if cluster.replication else None
         try:
             result = solve_problem(
@@ -146,7 +149,7 @@ class _Choice:
                 options,
                 self._warnings,
                 self._progress,
-                warn=spoken.append,
+                warn=to_warn.append,
                 deadline=deadline,
             )
         except InfeasibleError:
@@ -164,7 +167,7 @@ class _Choice:
             device_bytes=int(usage.by_rank(usage.memory.device).max()),
             host_bytes=int(usage.memory.host.sum()),
         )
-        return _Trial(option, result, spoken)
+        return _Trial(option, result, to_warn)
 
 
 def _halfway_to(deadline: float) -> float:

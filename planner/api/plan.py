@@ -273,12 +273,12 @@ class Plan:
         go to torchrec's planner.
         """
         self._require_training("compare_with_torchrec")
+        from planner.audit.both_planners import run_both_planners
         from planner.audit.comparison import Comparison
-        from planner.audit.contest import contest_of
 
         sharders = sharders or self._sharders
-        contest = contest_of(self._result, model, sharders, timeout_seconds, proposer)
-        return Comparison(contest, partial(Plan, sharders=sharders))
+        runs = run_both_planners(self._result, model, sharders, timeout_seconds, proposer)
+        return Comparison(runs, partial(Plan, sharders=sharders))
 
     def check(self, hardware: Any) -> None:
         """Raises `InputError` unless the plan, with the same reserve, is valid on `hardware`."""
@@ -407,7 +407,7 @@ class Plan:
         the ranks crash it raises a `PlanningError`, unless `check` is False. Of more than
         `max_tables` tables, it takes some of every kind.
         """
-        from planner.measuring.rehearsing.rehearse import enforced, rehearse
+        from planner.measuring.rehearsing.rehearse import rehearse, required_to_pass
 
         rehearsal = rehearse(
             self._result,
@@ -417,7 +417,7 @@ class Plan:
             process_group=process_group,
             progress=progress,
         )
-        return enforced(rehearsal) if check else rehearsal
+        return required_to_pass(rehearsal) if check else rehearsal
 
     def _require_training(self, method: str) -> None:
         if self._result.problem.inference:

@@ -34,7 +34,7 @@ _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
 }
 
 
-class Contest(NamedTuple):
+class PlannerRuns(NamedTuple):
     """Both planners' results and planning times for one job, from which a `Comparison` is made."""
 
     ours: Result
@@ -57,17 +57,17 @@ class Comparison(Generic[_Plan]):
     notes: What torchrec's planner could not be told.
     """
 
-    def __init__(self, contest: Contest, as_plan: Callable[[Result], _Plan]) -> None:
-        self.ours = as_plan(contest.ours)
-        self.theirs = None if contest.theirs is None else as_plan(contest.theirs)
+    def __init__(self, runs: PlannerRuns, as_plan: Callable[[Result], _Plan]) -> None:
+        self.ours = as_plan(runs.ours)
+        self.theirs = None if runs.theirs is None else as_plan(runs.theirs)
         self._ours, self._theirs = (
-            Priced.of(contest.ours),
-            None if contest.theirs is None else Priced.of(contest.theirs),
+            Priced.of(runs.ours),
+            None if runs.theirs is None else Priced.of(runs.theirs),
         )
         self._faults = imported_faults(*self._theirs) if self._theirs else []
-        self.our_seconds, self.their_seconds = contest.our_seconds, contest.their_seconds
-        self.failure, self.notes = contest.failure, contest.notes
-        self._from_log, self._author = contest.from_log, contest.author
+        self.our_seconds, self.their_seconds = runs.our_seconds, runs.their_seconds
+        self.failure, self.notes = runs.failure, runs.notes
+        self._from_log, self._author = runs.from_log, runs.author
 
     @property
     def diff(self) -> Diff | None:

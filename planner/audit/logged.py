@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 
 from constraints.errors import InputError, bulleted
-from planner.audit.comparison import Contest
+from planner.audit.comparison import PlannerRuns
 from planner.inputs.arguments import Arguments
 from planner.inputs.logged import logged_arguments
 from planner.io.logged_plan import PlannerLog
@@ -27,13 +27,13 @@ _AFRESH = (
 _UNORDERED = "The log sorts each table's ranks, so the bytes that column shards move are a guess."
 
 
-def logged_contest(log: PlannerLog, job: Arguments, progress: bool) -> Contest:
+def runs_from_log(log: PlannerLog, job: Arguments, progress: bool) -> PlannerRuns:
     job = replace(job, **logged_arguments(log, vars(job)))
     # A job that runs `CpSatPlanner` is limited to the choices that `CpSatPlanner` can make.
-    job = replace(job, drop_in=log.by_swap)
+    job = replace(job, drop_in=log.by_shardplan)
     problem, origins, warnings, options, *_ = job.prepared()
     theirs, notes = None, [_UNCONSTRAINED]
-    if problem.cluster.calibration and not log.by_swap:
+    if problem.cluster.calibration and not log.by_shardplan:
         notes.append("torchrec searched by its own formulas. Both plans are priced by ours.")
     if all(row.ranks for row in log.rows):
         placements = _placements(log, problem)
@@ -47,15 +47,15 @@ def logged_contest(log: PlannerLog, job: Arguments, progress: bool) -> Contest:
             imported=True,
         )
         notes.append(_AFRESH)
-        if not log.by_swap and any(r.shard_width < r.table.embedding_dim for r in log.rows):
+        if not log.by_shardplan and any(r.shard_width < r.table.embedding_dim for r in log.rows):
             notes.append(_UNORDERED)
     start = time.perf_counter()
     with Progress(progress) as line:
         ours = solve_problem(problem, options, warnings, line.say_figures, origins=origins)
     failure = None if theirs else "The log lists the tables without ranks: torchrec found no plan."
     seconds = time.perf_counter() - start
-    author = "the log" if log.by_swap else "torchrec"
-    return Contest(ours, seconds, theirs, log.seconds, failure, notes, True, author)
+    author = "the log" if log.by_shardplan else "torchrec"
+    return PlannerRuns(ours, seconds, theirs, log.seconds, failure, notes, True, author)
 
 
 def _placements(log: PlannerLog, problem: Problem) -> tuple[Placement, ...]:

@@ -69,7 +69,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Permit:
+class AllowedPairs:
     """The pairs of type and kernel that the hardware supports, and those the job may use."""
 
     supported: tuple[Pair, ...]
@@ -81,12 +81,12 @@ class Permit:
     named: frozenset[ShardingType] = frozenset()
 
 
-def permit_of(problem: Problem) -> Permit:
+def allowed_pairs_of(problem: Problem) -> AllowedPairs:
     supported = problem.cluster.supported_pairs()
     used = supported
     if problem.use:
         used = tuple(pair for pair in problem.use.allowed() if pair in supported)
-    return Permit(
+    return AllowedPairs(
         supported, used, problem.use_names_types, problem.mixes_types, problem.named_types
     )
 
@@ -101,45 +101,51 @@ def opened_by(rule: Rule, problem: Problem) -> frozenset[ShardingType]:
 
 
 def options_of(
-    request: Request, sharder: Sharder, permit: Permit, cluster: Cluster, last_resort: bool
+    request: Request,
+    sharder: Sharder,
+    allowed_pairs: AllowedPairs,
+    cluster: Cluster,
+    narrow_columns: bool,
 ) -> tuple[list[Option], list[str]]:
     """A table's legal options, simplest first, and the reasons against the others asked for.
 
-    `last_resort` adds column shards that are narrower than `USUAL_NARROWEST`.
+    `narrow_columns` adds column shards that are narrower than `USUAL_NARROWEST`.
     """
     options, reasons = [], []
     asked = pairs_among(request.sharding_types, request.compute_kernels)
-    by_name = bool(request.sharding_types) or permit.names_types
-    sizes = cache_sizes(request.traits) if any(KERNEL[k].cached for _, k in permit.used) else []
+    by_name = bool(request.sharding_types) or allowed_pairs.names_types
+    sizes = (
+        cache_sizes(request.traits) if any(KERNEL[k].cached for _, k in allowed_pairs.used) else []
+    )
     if len(sizes) > 1 and not request.is_large:
         sizes = [DEFAULT_LOAD_FACTOR]
-    for kind, ruled in (pair for pair in asked if pair in permit.used):
+    for kind, ruled in (pair for pair in asked if pair in allowed_pairs.used):
         kernel = planned_kernel(request.traits, ruled)
         reason = (
             _inference_objection(request, cluster, kind, kernel)
             if request.traits.inference
             else (
                 (request.wrapper and request.wrapper.objection(kind, kernel))
-                or _sharder_objection(sharder, by_name or kind in permit.named, kind, kernel)
+                or _sharder_objection(sharder, by_name or kind in allowed_pairs.named, kind, kernel)
                 or (request.rank_rules and request.rank_rules.objection(kind, cluster))
                 or _type_objection(request, cluster, kind)
                 or _codec_objection(request.traits, cluster, kind)
                 or _kernel_objection(request, cluster, kind, kernel)
             )
         )
-        widths = [] if reason else _widths(request, cluster, kind, kernel, last_resort)
+        widths = [] if reason else _widths(request, cluster, kind, kernel, narrow_columns)
         own_sizes = sizes if KERNEL[kernel].cached else [None]
         legal = [Option(kind, kernel, width, size) for width in widths for size in own_sizes]
-        options += [option for option in legal if not caveat_for(request, cluster, option)]
+        options += [option for option in legal if not why_withheld(request, cluster, option)]
         if not widths:
             step = _width_step(request.traits, cluster, kernel)
             reasons.append(reason or _width_objection(request, cluster, kind, step))
     if not asked:
         reasons.append("data_parallel and the dense kernel go only with each other")
-    elif not set(asked) & set(permit.used) and not permit.mixes_types:
-        reasons.append(f"its rules allow none of {list(spelt_out(permit.used))}")
-    elif not set(asked) & set(permit.used):
-        limit = "`use`" if set(asked) & set(permit.supported) else "the hardware"
+    elif not set(asked) & set(allowed_pairs.used) and not allowed_pairs.mixes_types:
+        reasons.append(f"its rules allow none of {list(spelt_out(allowed_pairs.used))}")
+    elif not set(asked) & set(allowed_pairs.used):
+        limit = "`use`" if set(asked) & set(allowed_pairs.supported) else "the hardware"
         reasons.append(f"{limit} allows none of the types and kernels that its rules do")
     return options, list(dict.fromkeys(reasons))
 
@@ -163,7 +169,7 @@ def _inference_objection(
     return request.rank_rules.objection(kind, cluster) if request.rank_rules else None
 
 
-def caveat_for(request: Request, cluster: Cluster, option: Option) -> str | None:
+def why_withheld(request: Request, cluster: Cluster, option: Option) -> str | None:
     """Why an opt-in option is withheld from this table. None if the table may take it."""
     if option.sharding_type in request.opened:
         return None
@@ -171,7 +177,7 @@ def caveat_for(request: Request, cluster: Cluster, option: Option) -> str | None
     if option.sharding_type in request.opened_as_stock:
         narrower = splits and option.width < stock_width(request.traits.dim)
         return request.traits.hazards.column_shards if narrower else None
-    return caveat_of(request.traits, cluster, option.sharding_type, splits)
+    return why_opt_in(request.traits, cluster, option.sharding_type, splits)
 
 
 def _sharder_objection(
@@ -274,7 +280,7 @@ def _kernel_objection(
 
 
 def _widths(
-    request: Request, cluster: Cluster, kind: ShardingType, kernel: Kernel, last_resort: bool
+    request: Request, cluster: Cluster, kind: ShardingType, kernel: Kernel, narrow_columns: bool
 ) -> list[int]:
     dim = request.traits.dim
     step = _width_step(request.traits, cluster, kernel)
@@ -285,7 +291,7 @@ def _widths(
         step = math.lcm(step, math.gcd(dim, request.traits.codec_block))
     narrowest = dim
     if kind in words.COLUMN_SPLIT_TYPES:
-        usual = step if last_resort else USUAL_NARROWEST
+        usual = step if narrow_columns else USUAL_NARROWEST
         narrowest = min(dim, request.min_partition or usual)
     widths = [
         width for width in _divisors(dim, _widest(request, cluster), step) if width >= narrowest
@@ -331,7 +337,7 @@ def _width_objection(request: Request, cluster: Cluster, kind: ShardingType, ste
     return f"its width {dim} is over the {widest} that a shard may have{under} ({remedy})"
 
 
-def caveat_of(
+def why_opt_in(
     table: Traits, cluster: Cluster, kind: ShardingType, splits_columns: bool
 ) -> str | None:
     """Why this choice is opt-in for the table. None if it is not."""

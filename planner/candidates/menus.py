@@ -8,7 +8,7 @@ from functools import lru_cache
 from constraints.rule import named_types
 from constraints.vocabulary import OFFLOADED_KERNELS, ShardingType
 from planner.candidates.candidate import Candidate, Menu
-from planner.candidates.legal import Option, Request, opened_by, options_of, permit_of
+from planner.candidates.legal import Option, Request, allowed_pairs_of, opened_by, options_of
 from planner.candidates.memory_fit import MemoryFit
 from planner.candidates.pricing import needs_companion, priced
 from planner.candidates.rank_rules import rank_rules_of
@@ -43,7 +43,7 @@ class MenuCache:
         self,
         problem: Problem,
         traits: Sequence[Traits],
-        last_resort: bool,
+        narrow_columns: bool,
         opened: Opened,
         offloads: bool,
     ) -> list[Menu]:
@@ -54,18 +54,22 @@ class MenuCache:
         if self._last[0] is not problem or self._last[1] != opened:
             self._last = (problem, opened, _alike(problem, traits, opened), {})
         _, _, alike, known = self._last
-        if (last_resort, offloads) not in known:
-            known[last_resort, offloads] = self.menus(problem, alike, last_resort, offloads)
-        return known[last_resort, offloads]
+        if (narrow_columns, offloads) not in known:
+            known[narrow_columns, offloads] = self.menus(problem, alike, narrow_columns, offloads)
+        return known[narrow_columns, offloads]
 
     def menus(
-        self, problem: Problem, alike: _Alike, last_resort: bool, offloads: bool = True
+        self, problem: Problem, alike: _Alike, narrow_columns: bool, offloads: bool = True
     ) -> list[Menu]:
-        cluster, permit = problem.cluster, permit_of(problem)
+        cluster, allowed_pairs = problem.cluster, allowed_pairs_of(problem)
         if not offloads:
-            resident = tuple(pair for pair in permit.used if pair[1] not in OFFLOADED_KERNELS)
-            permit = replace(permit, used=resident)
-        legal = self._legal[permit, last_resort, cluster.world_size, cluster.local_world_size]
+            resident = tuple(
+                pair for pair in allowed_pairs.used if pair[1] not in OFFLOADED_KERNELS
+            )
+            allowed_pairs = replace(allowed_pairs, used=resident)
+        legal = self._legal[
+            allowed_pairs, narrow_columns, cluster.world_size, cluster.local_world_size
+        ]
         unknown = [request for request in alike if request not in legal]
         for first in range(0, len(unknown), _TABLES_AT_ONCE):
             if first:
@@ -74,9 +78,9 @@ class MenuCache:
                 request: options_of(
                     request,
                     problem.sharder_of(problem.entries[alike[request][0]].table),
-                    permit,
+                    allowed_pairs,
                     cluster,
-                    last_resort,
+                    narrow_columns,
                 )
                 for request in unknown[first : first + _TABLES_AT_ONCE]
             }
@@ -86,7 +90,7 @@ class MenuCache:
                 legal[request] = Menu([], [known[option] for option in options], reasons)
                 self.listed += len(options)
 
-        fitting, room = self._fitting[permit, last_resort, cluster], MemoryFit(cluster)
+        fitting, room = self._fitting[allowed_pairs, narrow_columns, cluster], MemoryFit(cluster)
         menus = []
         for request, tables in alike.items():
             if (menu := fitting.get(request)) is None:
@@ -116,9 +120,9 @@ class MenuCache:
         return prices
 
 
-def menus_of(problem: Problem, traits: Sequence[Traits], last_resort: bool) -> list[Menu]:
-    """The problem's menus. `last_resort` adds column shards narrower than `USUAL_NARROWEST`."""
-    return MenuCache().menus(problem, _alike(problem, traits, {}), last_resort)
+def menus_of(problem: Problem, traits: Sequence[Traits], narrow_columns: bool) -> list[Menu]:
+    """The problem's menus. `narrow_columns` adds column shards narrower than `USUAL_NARROWEST`."""
+    return MenuCache().menus(problem, _alike(problem, traits, {}), narrow_columns)
 
 
 def _alike(problem: Problem, traits: Sequence[Traits], opened: Opened) -> _Alike:

@@ -8,7 +8,7 @@ from constraints.errors import some_of
 from constraints.vocabulary import ShardingType
 from planner.cost.moved_bytes import matching_tables
 from planner.problem.arrays import Ints
-from planner.problem.former import Checkpointed
+from planner.problem.previous import Checkpointed
 from planner.problem.problem import Problem
 from planner.problem.result import Placement, Result, column_blocks, shard_array
 from planner.problem.traits import Traits, traits_of
@@ -32,7 +32,7 @@ _REORDERED = (
 )
 
 
-class Past(NamedTuple):
+class OldPlacement(NamedTuple):
     """One table as the previous plan sharded it."""
 
     traits: Traits
@@ -47,7 +47,7 @@ class Past(NamedTuple):
         return self.placement.ranks[:: self.span]
 
 
-class Loss(NamedTuple):
+class StateLoss(NamedTuple):
     """A table whose state will not load."""
 
     label: str
@@ -62,12 +62,12 @@ class Resumption:
     def __init__(self, problem: Problem, traits: Sequence[Traits], previous: Result) -> None:
         self._problem, self._traits = problem, traits
         cluster, old_traits = previous.problem.cluster, traits_of(previous.problem)
-        self.pasts: dict[int, Past] = {}
+        self.old_placements: dict[int, OldPlacement] = {}
         for table, old in matching_tables(previous.problem, problem).items():
             was, placement = old_traits[old], previous.placements[old]
             span = cluster.span(placement.sharding_type)
             shards = shard_array(placement, was.rows, was.dim, cluster)
-            self.pasts[table] = Past(
+            self.old_placements[table] = OldPlacement(
                 was, placement, shards, column_blocks(placement, cluster), span
             )
         self._has_state = not problem.inference
@@ -80,46 +80,50 @@ class Resumption:
 
     def loses_state(self, table: int, kind: ShardingType, column_blocks: int) -> bool:
         """Whether the old optimizer state fails to load under this type and column split."""
-        past, optimizer = self.pasts.get(table), self._problem.entries[table].optimizer
+        before, optimizer = self.old_placements.get(table), self._problem.entries[table].optimizer
         # An optimizer that nobody has named may well be the old one.
-        if past is None or not self._has_state or optimizer not in (None, past.traits.optimizer):
+        if (
+            before is None
+            or not self._has_state
+            or optimizer not in (None, before.traits.optimizer)
+        ):
             return False
-        was_dense = past.placement.compute_kernel == "dense"
-        old_form = self._state_form(past.traits, was_dense, past.column_blocks)
-        return self._state_form(past.traits, kind == "data_parallel", column_blocks) != old_form
+        was_dense = before.placement.compute_kernel == "dense"
+        old_form = self._state_form(before.traits, was_dense, before.column_blocks)
+        return self._state_form(before.traits, kind == "data_parallel", column_blocks) != old_form
 
     def is_reshaped(self, table: int) -> bool:
-        now, was = self._traits[table], self.pasts[table].traits
+        now, was = self._traits[table], self.old_placements[table].traits
         return (now.rows, now.dim) != (was.rows, was.dim)
 
-    def losses(self, placements: Sequence[Placement]) -> Iterator[Loss]:
-        for table, past in self.pasts.items():
-            now, was, new = self._traits[table], past.traits, placements[table]
+    def losses(self, placements: Sequence[Placement]) -> Iterator[StateLoss]:
+        for table, before in self.old_placements.items():
+            now, was, new = self._traits[table], before.traits, placements[table]
             label, blocks = (
                 self._problem.entries[table].label,
                 column_blocks(new, self._problem.cluster),
             )
             if self.is_reshaped(table):
                 change = f"was {was.rows} x {was.dim}, and is {now.rows} x {now.dim}"
-                yield Loss(label, _RESHAPED, change)
+                yield StateLoss(label, _RESHAPED, change)
             elif now.optimizer != was.optimizer and self._has_state:
                 change = f"was trained by {was.optimizer}, and is by {now.optimizer}"
-                yield Loss(label, _OTHER_OPTIMIZER, change)
+                yield StateLoss(label, _OTHER_OPTIMIZER, change)
             elif self.loses_state(table, new.sharding_type, blocks):
-                change = f"was {_in_words(past.placement, past.column_blocks)}"
-                yield Loss(label, _OTHER_FORM, f"{change}, and is {_in_words(new, blocks)}")
+                change = f"was {_in_words(before.placement, before.column_blocks)}"
+                yield StateLoss(label, _OTHER_FORM, f"{change}, and is {_in_words(new, blocks)}")
 
     def order_warnings(self, placements: Sequence[Placement]) -> Iterator[str]:
         pooled = Counter(table.collection for table in self._traits if not table.sequence)
         if moved := [
             self._problem.entries[table].label
-            for table, past in self.pasts.items()
-            if pooled[self._traits[table].collection] > 1 and _moves(past, placements[table])
+            for table, before in self.old_placements.items()
+            if pooled[self._traits[table].collection] > 1 and _moves(before, placements[table])
         ]:
             yield f"{_REORDERED}: {some_of(moved)}."
 
     def warnings(self, placements: Sequence[Placement]) -> Iterator[str]:
-        if not self.pasts:
+        if not self.old_placements:
             yield _NONE_IN_COMMON
         found: dict[str, list[str]] = defaultdict(list)
         for loss in self.losses(placements):
@@ -143,12 +147,12 @@ def _in_words(placement: Placement, column_blocks: int) -> str:
     return f"{choice} in {column_blocks} column blocks" if column_blocks > 1 else choice
 
 
-def _moves(past: Past, new: Placement) -> bool:
+def _moves(before: OldPlacement, new: Placement) -> bool:
     """Whether the table's columns may change position in its collection's output.
 
     torchrec joins outputs by sharding type, then by rank, then by kernel.
     """
-    old = past.placement
+    old = before.placement
     return (old.sharding_type, old.ranks[0], old.compute_kernel) != (
         new.sharding_type,
         new.ranks[0],

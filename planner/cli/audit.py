@@ -35,7 +35,7 @@ def audit(
     """
     from planner.api.plan import Plan
     from planner.audit.comparison import Comparison
-    from planner.audit.logged import logged_contest
+    from planner.audit.logged import runs_from_log
     from planner.inputs.arguments import Arguments
     from planner.io.job_flags import job_with_flags, refuse_lacking
     from planner.io.planner_log import read_log
@@ -50,8 +50,8 @@ def audit(
     check_outputs([log, *job.files], output=output, theirs=theirs, html=html)
     if theirs is not None and not all(row.ranks for row in logged.rows):
         raise InputError(f"--theirs: {log} holds tables, but no plan. Leave the flag out.")
-    contest = logged_contest(logged, Arguments(None, **job.arguments), shows_progress(progress))
-    both = Comparison(contest, Plan)
+    runs = runs_from_log(logged, Arguments(None, **job.arguments), shows_progress(progress))
+    both = Comparison(runs, Plan)
     if output is not None:
         both.ours.to_json(output)
     if theirs is not None and both.theirs is not None:

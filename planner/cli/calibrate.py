@@ -31,13 +31,13 @@ def calibrate(
     """
     from hardware_profiles.catalogue import find_profile
     from planner.measuring.calibrating.calibrate import calibrate as run
-    from planner.measuring.launching.ranks import speaks_for_all
+    from planner.measuring.launching.ranks import is_main_process
     from planner.report.calibration import calibration_lines
     from planner.report.text import as_text
     from planner.report.view import Bullets, View
 
     files: list[Path] = []
-    base, speaks = find_profile(hardware, Path(), files), speaks_for_all()
+    base, speaks = find_profile(hardware, Path(), files), is_main_process()
     if speaks:
         check_outputs(files, output=output)
     profile = run(base, world_size=world_size, seconds=seconds, output=output, progress=progress)

@@ -33,7 +33,7 @@ def measure(
     """
     from planner.cli.output import check_plans, shows_progress
     from planner.io import plan_json
-    from planner.measuring.launching.ranks import launched, speaks_for_all
+    from planner.measuring.launching.ranks import is_main_process, launched
     from planner.measuring.measure import measure as run
 
     check_plans(file)
@@ -45,7 +45,7 @@ def measure(
         given = load_batches(batches)
         # Running ranks all read the one file, so each takes its own share.
         given = (running and given[running[0] :: running[1]]) or given
-    speaks, shown = speaks_for_all(), shows_progress(progress)
+    speaks, shown = is_main_process(), shows_progress(progress)
     measured = run(result, None, given, steps=steps, device=device, progress=shown)
     if speaks:
         print(measured.to_json() if as_json else measured)

@@ -33,12 +33,12 @@ def rehearse(
     """
     from planner.cli.output import check_plans, shows_progress
     from planner.io import plan_json
-    from planner.measuring.launching.ranks import speaks_for_all
+    from planner.measuring.launching.ranks import is_main_process
     from planner.measuring.rehearsing.rehearse import MOST_TABLES
     from planner.measuring.rehearsing.rehearse import rehearse as run
 
     check_plans(file)
-    speaks, most = speaks_for_all(), None if all_tables else MOST_TABLES
+    speaks, most = is_main_process(), None if all_tables else MOST_TABLES
     found = run(
         plan_json.load(file), max_tables=most, device=device, progress=shows_progress(progress)
     )

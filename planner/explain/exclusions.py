@@ -8,7 +8,14 @@ from constraints.matching import described_key
 from constraints.vocabulary import PAIRS, SHARDING_TYPES, Pair, ShardingType
 from hardware_profiles.units import format_size
 from planner.candidates.candidate import Candidate, Menu
-from planner.candidates.legal import Option, Permit, Request, caveat_for, options_of, permit_of
+from planner.candidates.legal import (
+    AllowedPairs,
+    Option,
+    Request,
+    allowed_pairs_of,
+    options_of,
+    why_withheld,
+)
 from planner.candidates.memory_fit import MemoryFit
 from planner.cost.calibrated import prices_narrow_columns
 from planner.problem.problem import Problem, Sharder
@@ -51,21 +58,21 @@ class Exclusions:
 
     def __init__(self, problem: Problem, index: int, request: Request) -> None:
         self._cluster, self._request, self._free = problem.cluster, request, unruled(request)
-        self._entry, self._permit = problem.entries[index], permit_of(problem)
+        self._entry, self._allowed_pairs = problem.entries[index], allowed_pairs_of(problem)
         self._sharder = problem.sharder_of(self._entry.table)
         self._room = MemoryFit(problem.cluster)
         self.sources = problem.rule_sources()[index]
         lifted = replace(self._free, min_partition=request.min_partition)
-        everything = Permit(PAIRS, PAIRS, True)
+        everything = AllowedPairs(PAIRS, PAIRS, True)
         self._wide_enough = options_of(lifted, _ANY_SHARDER, everything, self._cluster, True)[0]
         narrow = prices_narrow_columns(self._cluster)
         self._usual = options_of(lifted, _ANY_SHARDER, everything, self._cluster, narrow)[0]
 
     def of_pair(self, pair: Pair) -> tuple[list[Option], Exclusion | None]:
         """The runnable options of a type and kernel, and what excludes them all, if anything."""
-        if pair not in self._permit.supported:
+        if pair not in self._allowed_pairs.supported:
             return [], Exclusion("supported", f"{self._cluster.name!r} does not support it")
-        alone = Permit(PAIRS, (pair,), True)
+        alone = AllowedPairs(PAIRS, (pair,), True)
         options, reasons = options_of(self._free, _ANY_SHARDER, alone, self._cluster, True)
         if not options:
             return [], Exclusion("safety", reasons[0])
@@ -80,7 +87,7 @@ class Exclusions:
         if shortfall := self._room.narrowed(Menu([], [tied], [])).shortfall:
             size, memory = shortfall.missing_bytes, shortfall.memory
             return Exclusion("memory", lacking(format_size(size), memory), lacks=(size, memory))
-        if caveat := caveat_for(self._request, self._cluster, option):
+        if caveat := why_withheld(self._request, self._cluster, option):
             return Exclusion("opt_in", f"it is opt-in, as {caveat} (name the type in a rule)")
         if option in self._usual:
             return None
@@ -90,12 +97,12 @@ class Exclusions:
 
     def _against(self, pair: Pair) -> Iterator[Exclusion]:
         request, (kind, kernel) = self._request, pair
-        by_name = bool(request.sharding_types) or self._permit.names_types
-        named = Permit(PAIRS, (pair,), by_name, named=self._permit.named)
+        by_name = bool(request.sharding_types) or self._allowed_pairs.names_types
+        named = AllowedPairs(PAIRS, (pair,), by_name, named=self._allowed_pairs.named)
         offered, reasons = options_of(self._free, self._sharder, named, self._cluster, True)
         if not offered:
             yield Exclusion("sharder", reasons[0])
-        if pair not in self._permit.used:
+        if pair not in self._allowed_pairs.used:
             yield Exclusion("use", "`use` leaves it out")
         for field, name in (("sharding_types", kind), ("compute_kernels", kernel)):
             if name not in (allowed := getattr(request, field) or [name]):

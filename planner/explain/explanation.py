@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from constraints.errors import InfeasibleError, InputError, TimeLimitError, some_of, suggestion
 from constraints.rule import Rule, fields_set
 from hardware_profiles.units import format_size
-from planner.explain.alternatives import Alternative, survey_of
+from planner.explain.alternatives import Alternative, analysis_of
+from planner.explain.estimates import Estimate
 from planner.explain.reasons import reasons_of
-from planner.explain.swap import Swap
 from planner.explain.view import explanation_view, where
 from planner.problem.problem import Problem
 from planner.problem.result import Result
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _Plan = TypeVar("_Plan")
 _COUNTS = ("width", "num_shards", "device_bytes", "host_bytes")
-_FIGURES = [name for name in Swap._fields if name != "ranks"]
+_FIGURES = [name for name in Estimate._fields if name != "ranks"]
 
 
 class Explanation(Generic[_Plan]):
@@ -58,7 +58,7 @@ class Explanation(Generic[_Plan]):
                 self.forced, self._forced = as_plan(solved), Priced.of(solved)
             except (InfeasibleError, TimeLimitError) as error:
                 self.forced_error = error
-        self._survey = survey_of(result, plan.usage, index)
+        self._analysis = analysis_of(result, plan.usage, index)
 
     @property
     def alternatives(self) -> "pd.DataFrame":
@@ -76,10 +76,10 @@ class Explanation(Generic[_Plan]):
         return {
             "module": self._entry.table.module,
             "table": self._entry.table.name,
-            "chosen": {**records[0], "ranks": list(self._survey.planned.ranks)},
-            "rules": [setting._asdict() for setting in self._survey.settings],
-            "faults": [fault.text for fault in self._survey.faults],
-            "reasons": reasons_of(self._survey),
+            "chosen": {**records[0], "ranks": list(self._analysis.planned.ranks)},
+            "rules": [setting._asdict() for setting in self._analysis.settings],
+            "faults": [fault.text for fault in self._analysis.faults],
+            "reasons": reasons_of(self._analysis),
             "alternatives": records,
             "forced": self._force and self._forced_record(self._force),
         }
@@ -91,12 +91,12 @@ class Explanation(Generic[_Plan]):
         return as_html(self._view())
 
     def _view(self) -> View:
-        part = part_of_table(*self._plan, self._survey.table)
-        return explanation_view(self._survey, part, self._forced_in_words())
+        part = part_of_table(*self._plan, self._analysis.table)
+        return explanation_view(self._analysis, part, self._forced_in_words())
 
     def _records(self) -> list[dict[str, Any]]:
-        chosen = self._survey.chosen
-        return [_record(one, one is chosen) for one in (chosen, *self._survey.others)]
+        chosen = self._analysis.chosen
+        return [_record(one, one is chosen) for one in (chosen, *self._analysis.others)]
 
     def _forced_record(self, force: Rule) -> dict[str, Any]:
         return {
@@ -121,7 +121,7 @@ class Explanation(Generic[_Plan]):
             return [str(self.forced_error)]
         old_ms, new_ms = self._plan.usage.step_ms, self._forced.usage.step_ms
         diff = Diff(self._plan, self._forced)
-        placement = self._forced.result.placements[self._survey.table]
+        placement = self._forced.result.placements[self._analysis.table]
         choice = f"{choice_of(placement)}{at_width} on {where(placement.ranks)}"
         change = f" ({new_ms / old_ms - 1:+.1%})" if old_ms else ""
         return [
@@ -133,15 +133,15 @@ class Explanation(Generic[_Plan]):
 
 
 def _record(one: Alternative, chosen: bool) -> dict[str, Any]:
-    swap, why = one.swap, one.exclusion
+    estimate, why = one.estimate, one.exclusion
     return {
         "sharding_type": one.sharding_type,
         "compute_kernel": one.kernel,
         "width": one.width,
         "load_factor": one.load_factor,
         "status": "chosen" if chosen else "excluded" if why else "allowed",
-        "num_shards": len(swap.ranks) if swap else None,
-        **{name: getattr(swap, name, None) for name in _FIGURES},
+        "num_shards": len(estimate.ranks) if estimate else None,
+        **{name: getattr(estimate, name, None) for name in _FIGURES},
         "excluded_by": why.cause if why else None,
         "rule": why.rule if why else None,
         "place": why.place if why else None,

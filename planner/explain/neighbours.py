@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from constraints.vocabulary import PAIRS, as_ruled
 from planner.candidates.candidate import Candidate
-from planner.candidates.legal import Permit, Request, options_of
+from planner.candidates.legal import AllowedPairs, Request, options_of
 from planner.candidates.pricing import priced
 from planner.explain.exclusions import unruled
 from planner.problem.problem import Cluster, Sharder
@@ -99,7 +99,7 @@ def _as_candidates(
     free, options = [unruled(requests[index]) for index in members], []
     for index, request in zip(members, free, strict=True):
         placement = result.placements[index]
-        alone = Permit(
+        alone = AllowedPairs(
             PAIRS, ((placement.sharding_type, as_ruled(placement.compute_kernel)),), True
         )
         width = width_of(placement, request.traits.dim, cluster)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from constraints.vocabulary import OFFLOADED_KERNELS
-from planner.explain.alternatives import Alternative, Survey
-from planner.explain.swap import Swap
+from planner.explain.alternatives import Alternative, TableAnalysis
+from planner.explain.estimates import Estimate
 from planner.problem.result import Placement
 from planner.report.proof import ROUNDING
 from planner.report.wording import counted, format_ms
@@ -19,37 +19,45 @@ _WORTH_SPREADING, _SPREAD = 0.1, 0.75
 
 class _Priced(NamedTuple):
     alternative: Alternative
-    swap: Swap
+    estimate: Estimate
 
 
-def named(one: Alternative, survey: Survey) -> str:
-    whole = one.width == survey.result.problem.entries[survey.table].table.embedding_dim
+def named(one: Alternative, analysis: TableAnalysis) -> str:
+    whole = one.width == analysis.result.problem.entries[analysis.table].table.embedding_dim
     text = one.choice if whole or one.width is None else f"{one.choice} at width {one.width}"
     return f"{text} with a {one.load_factor * 100:g}% cache" if one.load_factor else text
 
 
-def next_best(survey: Survey) -> Alternative | None:
+def next_best(analysis: TableAnalysis) -> Alternative | None:
     """The fastest allowed alternative that slows the step and needs no other table to change."""
-    limit = survey.planned.step_ms * (1 + ROUNDING)
-    works = (o for o in survey.others if o.swap and not o.swap.obstacle and not o.exclusion)
-    return next((one for one in works if one.swap and one.swap.step_ms > limit), None)
+    limit = analysis.planned.step_ms * (1 + ROUNDING)
+    works = (
+        o for o in analysis.others if o.estimate and not o.estimate.obstacle and not o.exclusion
+    )
+    return next((one for one in works if one.estimate and one.estimate.step_ms > limit), None)
 
 
-def reasons_of(survey: Survey) -> list[str]:
-    swappable = [_Priced(o, o.swap) for o in survey.others if o.swap and not o.swap.obstacle]
+def reasons_of(analysis: TableAnalysis) -> list[str]:
+    swappable = [
+        _Priced(o, o.estimate) for o in analysis.others if o.estimate and not o.estimate.obstacle
+    ]
     allowed = [one for one in swappable if one.alternative.exclusion is None]
-    if cure := next(_fault_fix(survey, allowed), None):
+    if cure := next(_fault_fix(analysis, allowed), None):
         return [cure]
-    return [*_speed(survey, allowed), *_headroom(survey, allowed), *_ruled_out(survey, swappable)]
+    return [
+        *_speed(analysis, allowed),
+        *_headroom(analysis, allowed),
+        *_ruled_out(analysis, swappable),
+    ]
 
 
-def _fault_fix(survey: Survey, allowed: list[_Priced]) -> Iterator[str]:
+def _fault_fix(analysis: TableAnalysis, allowed: list[_Priced]) -> Iterator[str]:
     """Yield a sentence if the fastest allowed alternative leaves the plan with fewer faults.
 
     Only that one is tried, since each try verifies the whole plan.
     """
-    result, index = survey.result, survey.table
-    if not survey.faults or not allowed:
+    result, index = analysis.result, analysis.table
+    if not analysis.faults or not allowed:
         return
     best, placements = allowed[0], list(result.placements)
     placements[index] = Placement(
@@ -57,43 +65,43 @@ def _fault_fix(survey: Survey, allowed: list[_Priced]) -> Iterator[str]:
         table=placements[index].table,
         sharding_type=best.alternative.sharding_type,
         compute_kernel=best.alternative.kernel,
-        ranks=best.swap.ranks,
+        ranks=best.estimate.ranks,
         load_factor=best.alternative.load_factor,
     )
     left = len(fault_messages(result.problem, placements))
-    if left < len(survey.faults):
-        rest = f"{left:,} of its {len(survey.faults):,} faults" if left else "no faults"
-        yield f"{_outcome(survey, best)}, and leave the plan with {rest}."
+    if left < len(analysis.faults):
+        rest = f"{left:,} of its {len(analysis.faults):,} faults" if left else "no faults"
+        yield f"{_outcome(analysis, best)}, and leave the plan with {rest}."
 
 
-def _speed(survey: Survey, allowed: list[_Priced]) -> Iterator[str]:
-    now, result = survey.planned.step_ms, survey.result
-    if all(one.exclusion for one in survey.others):
+def _speed(analysis: TableAnalysis, allowed: list[_Priced]) -> Iterator[str]:
+    now, result = analysis.planned.step_ms, analysis.result
+    if all(one.exclusion for one in analysis.others):
         yield "Every other choice is excluded."
     elif not allowed:
         yield "No other choice works unless other tables change too."
-    elif allowed[0].swap.step_ms < now * (1 - ROUNDING):
+    elif allowed[0].estimate.step_ms < now * (1 - ROUNDING):
         cause = f", but the policy is {result.policy.name}" if result.policy else ""
-        yield f"{_outcome(survey, allowed[0])}{cause}."
+        yield f"{_outcome(analysis, allowed[0])}{cause}."
     else:
-        slower = [one for one in allowed if one.swap.step_ms > now * (1 + ROUNDING)]
-        equal, best = len(allowed) - len(slower), next_best(survey)
+        slower = [one for one in allowed if one.estimate.step_ms > now * (1 + ROUNDING)]
+        equal, best = len(allowed) - len(slower), next_best(analysis)
         yield " ".join(
             [
                 "No other choice for this table alone makes the step faster.",
                 *([f"It is the same with {counted(equal, 'other')}."] if equal else []),
-                *(f"Next, {_outcome(survey, one)}." for one in slower if one.alternative is best),
+                *(f"Next, {_outcome(analysis, one)}." for one in slower if one.alternative is best),
             ]
         )
 
 
-def _headroom(survey: Survey, allowed: list[_Priced]) -> Iterator[str]:
-    planned, result = survey.planned, survey.result
+def _headroom(analysis: TableAnalysis, allowed: list[_Priced]) -> Iterator[str]:
+    planned, result = analysis.planned, analysis.result
     cluster = result.problem.cluster
     roomier = (
         one
         for one in allowed
-        if one.swap.fullest_share <= _SPREAD * planned.fullest_share
+        if one.estimate.fullest_share <= _SPREAD * planned.fullest_share
         and one.alternative.kernel not in OFFLOADED_KERNELS
     )
     if planned.fullest_share < _WORTH_SPREADING or not (best := next(roomier, None)):
@@ -103,28 +111,29 @@ def _headroom(survey: Survey, allowed: list[_Priced]) -> Iterator[str]:
     text = (
         f"It lies on {len(set(planned.ranks)):,} of {counted(cluster.world_size, 'rank')} and "
         f"{hosts:,} of {counted(cluster.hosts, 'host')}, and the fullest {unit} is "
-        f"{planned.fullest_share:.0%} full. As {named(best.alternative, survey)} on "
-        f"{counted(len(set(best.swap.ranks)), 'rank')} that falls to {best.swap.fullest_share:.0%}"
+        f"{planned.fullest_share:.0%} full. As {named(best.alternative, analysis)} on "
+        f"{counted(len(set(best.estimate.ranks)), 'rank')} that falls to "
+        f"{best.estimate.fullest_share:.0%}"
     )
     fastest_ms = result.policy.fastest_ms if result.policy else planned.step_ms
-    percent = math.ceil(100 * (best.swap.step_ms / fastest_ms - 1)) if fastest_ms else 0
+    percent = math.ceil(100 * (best.estimate.step_ms / fastest_ms - 1)) if fastest_ms else 0
     if percent > 0:
-        text += f", but the estimated step is {_change(best.swap.step_ms, planned.step_ms)}"
+        text += f", but the estimated step is {_change(best.estimate.step_ms, planned.step_ms)}"
     slowdown = f', slowdown="{percent}%"' if percent > 0 else ""
     yield f'{text}. To favour free memory, plan with policy="headroom"{slowdown}.'
 
 
-def _ruled_out(survey: Survey, swappable: list[_Priced]) -> Iterator[str]:
+def _ruled_out(analysis: TableAnalysis, swappable: list[_Priced]) -> Iterator[str]:
     """Yield a sentence if an excluded alternative would make the step faster."""
     excluded = [(one, why) for one in swappable if (why := one.alternative.exclusion)]
     for one, why in excluded[:1]:
-        if one.swap.step_ms < survey.planned.step_ms * (1 - ROUNDING):
-            yield f"{_outcome(survey, one)}, but {why.reason}."
+        if one.estimate.step_ms < analysis.planned.step_ms * (1 - ROUNDING):
+            yield f"{_outcome(analysis, one)}, but {why.reason}."
 
 
-def _outcome(survey: Survey, one: _Priced) -> str:
-    change = _change(one.swap.step_ms, survey.planned.step_ms)
-    return f"{named(one.alternative, survey)} would make the estimated step {change}"
+def _outcome(analysis: TableAnalysis, one: _Priced) -> str:
+    change = _change(one.estimate.step_ms, analysis.planned.step_ms)
+    return f"{named(one.alternative, analysis)} would make the estimated step {change}"
 
 
 def _change(new_ms: float, old_ms: float) -> str:

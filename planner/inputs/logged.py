@@ -68,5 +68,5 @@ def _assumption_warnings(log: PlannerLog, known: Mapping[str, Any]) -> Iterator[
             f"devices of {format_size(size)}" if size else "CPUs"
             for size in (logged, profile.device_memory)
         )
-        planner = "shardplan" if log.by_swap else "torchrec"
+        planner = "shardplan" if log.by_shardplan else "torchrec"
         yield f"{planner} planned for {was}, and {profile.name!r} has {now}. Check hardware."

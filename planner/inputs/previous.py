@@ -12,22 +12,22 @@ from planner.io import plan_json
 from planner.io.checkpoint import is_checkpoint, read_checkpoint
 from planner.io.job_flags import is_plan_file
 from planner.io.planner_log import log_in
-from planner.problem.former import Checkpointed, Former, FormerTable, paired
 from planner.problem.options import Policy, SolveOptions
+from planner.problem.previous import Checkpointed, PreviousSharding, PreviousTable, paired
 from planner.problem.problem import Cluster, Entry, Problem
 from planner.problem.result import Placement, Result, column_blocks, shard_array
 from planner.verify.layout import layout_faults
 
 
-def read_previous(previous: Any) -> Result | Former | None:
-    """Reads `previous` in any form. A `Former` becomes a plan later, in `former_result`."""
+def read_previous(previous: Any) -> Result | PreviousSharding | None:
+    """Reads `previous` in any form. `previous_result` later makes a `PreviousSharding` a plan."""
     found = getattr(previous, "_result", previous)
-    if found is None or isinstance(found, Result | Former):
+    if found is None or isinstance(found, Result | PreviousSharding):
         return found
     if is_instance(found, "torchrec.distributed.types", "ShardingPlan"):
-        from planner.runtime.stock.previous import former_of
+        from planner.runtime.stock.previous import previous_sharding_of
 
-        return former_of(found)
+        return previous_sharding_of(found)
     if not isinstance(found, str | bytes | os.PathLike):
         raise InputError(
             "previous must be a Plan, its JSON file, a checkpoint's folder, a job's log or a "
@@ -37,14 +37,14 @@ def read_previous(previous: Any) -> Result | Former | None:
         if is_checkpoint(found):
             return read_checkpoint(found)
         if log := log_in(found):
-            return log.as_former()
+            return log.as_previous()
     return plan_json.load(found)
 
 
 def with_previous_read(policy: Policy, problem: Problem, warnings: list[str]) -> Policy:
-    if not isinstance(policy.previous, Former):
+    if not isinstance(policy.previous, PreviousSharding):
         return policy
-    result, lost = former_result(policy.previous, problem, warnings)
+    result, lost = previous_result(policy.previous, problem, warnings)
     warnings += [
         f"Planned afresh, so old optimizer state may not load. {some_of(names, len(names))}: {why}"
         for why, names in lost.items()
@@ -52,34 +52,34 @@ def with_previous_read(policy: Policy, problem: Problem, warnings: list[str]) ->
     return policy._replace(previous=result)
 
 
-def former_result(
-    former: Former, problem: Problem, warnings: list[str]
+def previous_result(
+    sharding: PreviousSharding, problem: Problem, warnings: list[str]
 ) -> tuple[Result, dict[str, list[str]]]:
     """Rebuilds the old plan for this job's tables. Also returns those it lacks, by cause."""
-    keys = paired(former.tables, [(e.table.module, e.table.name) for e in problem.entries])
+    keys = paired(sharding.tables, [(e.table.module, e.table.name) for e in problem.entries])
     if not keys:
-        old, new = [qualified(*key) for key in former.tables], [e.label for e in problem.entries]
+        old, new = [qualified(*key) for key in sharding.tables], [e.label for e in problem.entries]
         raise InputError(
-            f"{former.source} has no table of this job. It has {some_of(old) or 'none'}, and the "
+            f"{sharding.source} has no table of this job. It has {some_of(old) or 'none'}, and the "
             f"job has {some_of(new)}. Give what this model ran under."
         )
-    tables = {index: former.tables[key] for index, key in keys.items()}
+    tables = {index: sharding.tables[key] for index, key in keys.items()}
     placements = [one.placement for one in tables.values() if not isinstance(one, str)]
-    cluster = _old_cluster(former, placements, problem.cluster)
+    cluster = _old_cluster(sharding, placements, problem.cluster)
     before = problem.model_copy(update={"cluster": cluster, "rules": ()})
     kept: list[tuple[Entry, Placement]] = []
     lost: dict[str, list[str]] = {}
     for index, entry in enumerate(problem.entries):
-        table = tables.get(index, f"not in {former.source}.")
-        past = table if isinstance(table, str) else _past(table, entry, before, former)
-        if isinstance(past, str):
-            lost.setdefault(past, []).append(entry.label)
+        table = tables.get(index, f"not in {sharding.source}.")
+        rebuilt = table if isinstance(table, str) else _rebuilt(table, entry, before, sharding)
+        if isinstance(rebuilt, str):
+            lost.setdefault(rebuilt, []).append(entry.label)
         else:
-            kept.append(past)
+            kept.append(rebuilt)
     if not kept:
         said = " ".join(f"{some_of(labels)}: {why}" for why, labels in lost.items())
-        raise InputError(f"No table of {former.source} can be read. {said}")
-    warnings += [*former.warnings, *_state_warnings(problem, tables, former)]
+        raise InputError(f"No table of {sharding.source} can be read. {said}")
+    warnings += [*sharding.warnings, *_state_warnings(problem, tables, sharding)]
     entries, placed = zip(*kept, strict=True)
     result = Result(
         problem=before.model_copy(update={"entries": entries}),
@@ -88,14 +88,16 @@ def former_result(
         lower_bound_ms=0.0,
         imported=True,
     )
-    if former.saved_state:
-        result = Checkpointed(**dict(result), saved_state=former.saved_state)
+    if sharding.saved_state:
+        result = Checkpointed(**dict(result), saved_state=sharding.saved_state)
     return result, lost
 
 
-def _old_cluster(former: Former, placements: Sequence[Placement], now: Cluster) -> Cluster:
+def _old_cluster(
+    sharding: PreviousSharding, placements: Sequence[Placement], now: Cluster
+) -> Cluster:
     """Infers the old cluster from the shards. Only its counts of ranks are meaningful."""
-    world, local, highest = former.world_size or 0, former.local_world_size or 0, 0
+    world, local, highest = sharding.world_size or 0, sharding.local_world_size or 0, 0
     for one in placements:
         highest = max([highest, *one.ranks])
         if one.sharding_type in ("row_wise", "data_parallel"):
@@ -111,8 +113,8 @@ def _old_cluster(former: Former, placements: Sequence[Placement], now: Cluster) 
     )
 
 
-def _past(
-    old: FormerTable, entry: Entry, before: Problem, former: Former
+def _rebuilt(
+    old: PreviousTable, entry: Entry, before: Problem, sharding: PreviousSharding
 ) -> tuple[Entry, Placement] | str:
     """The table's old entry and placement, or a message if its shards make up no table."""
     table, optimizer, placement = entry.table, entry.optimizer, old.placement
@@ -121,7 +123,7 @@ def _past(
         table = table.model_copy(update={"num_embeddings": rows, "embedding_dim": dim})
     if old.optimizers and (optimizer or "sgd") not in old.optimizers:
         whole_and_stateless = old.optimizers == ("sgd",) and len(placement.ranks) == 1
-        if whole_and_stateless and former.saved_state == "tables":
+        if whole_and_stateless and sharding.saved_state == "tables":
             # Fused, it would have had state. So it was data_parallel, under a dense SGD.
             changes = {"sharding_type": "data_parallel", "compute_kernel": "dense", "blocks": ()}
             placement = placement.model_copy(update=changes)
@@ -135,7 +137,7 @@ def _past(
     if not (table.num_embeddings and table.embedding_dim) or any(
         layout_faults(before, [placement])
     ):
-        return f"its shards in {former.source} do not make up a table."
+        return f"its shards in {sharding.source} do not make up a table."
     # Only a placement without stated blocks counts as one that the solver could choose again.
     usual = placement.model_copy(update={"blocks": ()})
     if placement.blocks and not any(layout_faults(before, [usual])):
@@ -145,7 +147,7 @@ def _past(
 
 
 def _state_warnings(
-    problem: Problem, tables: dict[int, FormerTable | str], former: Former
+    problem: Problem, tables: dict[int, PreviousTable | str], sharding: PreviousSharding
 ) -> Iterator[str]:
     found: dict[str, list[str]] = {}
     for index, old in sorted(tables.items()):
@@ -155,7 +157,7 @@ def _state_warnings(
         applies = {
             "Optimizer state is kept from previous only where the optimizer is known. Unless it is "
             "SGD, set it before planning": entry.optimizer is None
-            and not (old.optimizers or former.saved_state),
+            and not (old.optimizers or sharding.saved_state),
             "A dense optimizer saved the state of these tables, and Plan.make_optimizer() cannot "
             "load it. Keep giving them to that optimizer": old.by_make_optimizer is False
             and not problem.drop_in,

@@ -13,7 +13,7 @@ from pathlib import Path
 from constraints.errors import InputError, some_of
 from constraints.vocabulary import ShardingType
 from planner.io.checkpoint_metadata import METADATA, Chunk, Saved, read_metadata
-from planner.problem.former import Former, FormerTable, Key, SavedState, paired
+from planner.problem.previous import Key, PreviousSharding, PreviousTable, SavedState, paired
 from planner.problem.problem import MOST_RANKS
 from planner.problem.result import Placement
 from planner.problem.traits import optimizers_with
@@ -30,7 +30,7 @@ def is_checkpoint(path: str | os.PathLike[str]) -> bool:
     return os.path.isdir(path) or (os.path.basename(path) == METADATA and os.path.isfile(path))
 
 
-def read_checkpoint(path: str | os.PathLike[str]) -> Former:
+def read_checkpoint(path: str | os.PathLike[str]) -> PreviousSharding:
     """Reads a checkpoint's sharding from the folder's metadata, or else from its subfolders'."""
     folder = Path(path) if os.path.isdir(path) else Path(path).parent
     values = _values_in(folder)
@@ -55,7 +55,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Former:
         "folder, give the one above both."
     )
     warnings = (warning,) if saved_state == "none" else ()
-    return Former(tables, str(folder), world, None, saved_state, warnings)
+    return PreviousSharding(tables, str(folder), world, None, saved_state, warnings)
 
 
 def _values_in(folder: Path) -> _Values:
@@ -103,7 +103,7 @@ def _states(values: _Values) -> tuple[dict[Key, dict[str, Saved]], SavedState]:
     return states, "dense" if of_others else "tables" if states else "none"
 
 
-def _table(key: Key, weight: Saved, state: _Values, world: int) -> FormerTable:
+def _table(key: Key, weight: Saved, state: _Values, world: int) -> PreviousTable:
     (module, name), (rows, dim) = key, weight.shape
     chunks = sorted(weight.chunks, key=lambda chunk: (chunk.offsets[::-1], chunk.sizes))
     fused = all(part.startswith(f"{name}.") for part in state)
@@ -118,12 +118,12 @@ def _table(key: Key, weight: Saved, state: _Values, world: int) -> FormerTable:
         blocks=() if replicated else tuple(blocks),
     )
     if not fused and not set(state) <= _NAMES_OF_MAKE_OPTIMIZER:
-        return FormerTable(placement, (rows, dim), by_make_optimizer=False)
+        return PreviousTable(placement, (rows, dim), by_make_optimizer=False)
     # Counters of steps have no value for each row.
     shapes = [one.shape for part, one in state.items() if not part.endswith(("step", ".iter"))]
     by_element = shapes.count((rows, dim))
     optimizers = optimizers_with(by_element, has_row_states=len(shapes) > by_element)
-    return FormerTable(placement, (rows, dim), optimizers, None if fused else True)
+    return PreviousTable(placement, (rows, dim), optimizers, None if fused else True)
 
 
 def _sharding_type(chunks: list[Chunk], world: int) -> ShardingType:

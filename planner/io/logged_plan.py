@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from constraints.errors import InputError
 from constraints.rule import Rule
 from constraints.vocabulary import KERNEL, Optimizer, ShardingType, described_kernel
-from planner.problem.former import Former, FormerTable
+from planner.problem.previous import PreviousSharding, PreviousTable
 from planner.problem.problem import Entry, FusedParams
 from planner.problem.result import Placement
 from planner.problem.table import Table
@@ -79,14 +79,14 @@ class Logged(NamedTuple):
             }
         )
 
-    def as_former(self, local_world_size: int) -> FormerTable | str:
+    def as_previous(self, local_world_size: int) -> PreviousTable | str:
         if self.kernel not in KERNEL:
             return f"shardplan does not know {described_kernel(self.kernel)}."
         placement, cache = self.placement(local_world_size), self.rule.cache_params
         if cache and KERNEL[placement.compute_kernel].cached:
             placement = placement.model_copy(update={"load_factor": cache.load_factor})
         shape = (self.table.num_embeddings, self.table.embedding_dim)
-        return FormerTable(placement, shape, (self.optimizer,) if self.optimizer else ())
+        return PreviousTable(placement, shape, (self.optimizer,) if self.optimizer else ())
 
 
 class LoggedJob(NamedTuple):
@@ -114,7 +114,7 @@ class PlannerLog(NamedTuple):
     # The `doubts`, and warnings about what the log leaves open about its tables.
     warnings: list[str]
     # Whether `CpSatPlanner` wrote it, and not torchrec's planner.
-    by_swap: bool
+    by_shardplan: bool
 
     @property
     def world_size(self) -> int | None:
@@ -127,7 +127,7 @@ class PlannerLog(NamedTuple):
     @property
     def local_world_size(self) -> int | None:
         """The ranks per host. torchrec's log shows that only in shards that span whole hosts."""
-        if self.by_swap:
+        if self.by_shardplan:
             return int(self.stated["local_world_size"])
         for row in self.rows:
             if row.ranks and row.sharding_type in ("table_row_wise", "grid_shard"):
@@ -143,12 +143,12 @@ class PlannerLog(NamedTuple):
         }
         return {name: value for name, value in found.items() if value is not None}
 
-    def as_former(self) -> Former:
+    def as_previous(self) -> PreviousSharding:
         """The logged plan, for use as `previous`. Raises if the log holds no plan."""
         if not all(row.ranks for row in self.rows):
             raise InputError(
                 f"{self.source} holds tables, but no plan. Give the log of a job that ran."
             )
         local = self.local_world_size
-        tables = {(r.table.module, r.table.name): r.as_former(local or 1) for r in self.rows}
-        return Former(tables, self.source, self.world_size, local, warnings=self.doubts)
+        tables = {(r.table.module, r.table.name): r.as_previous(local or 1) for r in self.rows}
+        return PreviousSharding(tables, self.source, self.world_size, local, warnings=self.doubts)

@@ -14,8 +14,8 @@ from constraints.files.text import read_text
 from constraints.matching import qualified
 from constraints.rule import Rule
 from constraints.vocabulary import KERNELS, OPTIMIZERS
+from planner.io.drop_in_log import headlines_in
 from planner.io.logged_plan import TITLE, TYPES, UNKNOWN, Logged, LoggedJob, PlannerLog
-from planner.io.swap_log import headlines_in
 from planner.io.tables.csv import has_header
 from planner.io.tables.rows import RowReader
 from planner.problem.problem import MOST_RANKS
@@ -89,7 +89,7 @@ def _parsed(source: str, text: str) -> PlannerLog:
     known = {line for _, line in lines}
     if any(line not in known for _, line in earlier if _is_row(line) or "Batch Size:" in line):
         warnings.append(f"The log holds several plans. Read the last, from line {lines[0][0]}.")
-    assumptions = _assumptions(rows, records, by_swap=bool(own))
+    assumptions = _assumptions(rows, records, by_shardplan=bool(own))
     return PlannerLog(source, rows, *job, tuple(warnings), [*warnings, *assumptions], bool(own))
 
 
@@ -252,23 +252,23 @@ def _has_only_fp16(lines: Sequence[_Line], records: dict[str, dict[str, str]]) -
 
 
 def _assumptions(
-    rows: Sequence[Logged], records: dict[str, dict[str, str]], by_swap: bool
+    rows: Sequence[Logged], records: dict[str, dict[str, str]], by_shardplan: bool
 ) -> Iterator[str]:
     """Warnings about what the log leaves open about its tables, and what was assumed."""
-    if not by_swap:
+    if not by_shardplan:
         yield (
             "The log gives no table's pooling or dtype. Assumed sum, and fp32 unless its sizes "
             "show fp16. Row shards can compute a mean wrongly, so plan from the model before you "
             "train."
         )
-    kernels = (*KERNELS, "quant") if by_swap else KERNELS
+    kernels = (*KERNELS, "quant") if by_shardplan else KERNELS
     found: dict[str, list[str]] = {}
     for row, record in zip(rows, records.values(), strict=True):
         applies = {
             "A logged pooling factor of 1 is also torchrec's default. If it is wrong, give "
             "statistics or a rule's pooling_factors": set(row.table.pooling_factors) == {1.0}
             and states_pooling_factors(row.table)
-            and not by_swap,
+            and not by_shardplan,
             "Planned as plain tables for training, though the log names another kernel or "
             "sharder": row.kernel not in kernels
             or record.get("Sharder", "NoneType") not in _PLAIN_SHARDERS,

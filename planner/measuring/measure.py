@@ -117,7 +117,9 @@ class _Task:
         tables = memory.weights + memory.optimizer + memory.cache
         peaks = memory.device if device == "cuda" else tables + memory.buffers
         estimates = zip(usage.by_rank(tables), usage.by_rank(peaks), trial.memory(), strict=True)
-        crowding = ranks.gathered(machine.crowding(len(ranks.neighbours), device))[0]
+        core_warnings = ranks.gathered(machine.core_warnings(len(ranks.ranks_on_machine), device))[
+            0
+        ]
         return Measurement(
             device=device,
             batch_size=problem.batch_size,
@@ -128,7 +130,7 @@ class _Task:
                 RankMemory(rank, int(table), held, int(peak), grown)
                 for rank, (table, peak, (held, grown)) in enumerate(estimates)
             ),
-            warnings=(*self.changes, *self._caveats(problem.cluster, ranks, sizes), *crowding),
+            warnings=(*self.changes, *self._caveats(problem.cluster, ranks, sizes), *core_warnings),
             objective=problem.objective,
         )
 
@@ -142,7 +144,7 @@ class _Task:
             yield f"The estimate is for {cluster.name}, and the steps ran on {ranks.device.type}."
         elif not (cluster.calibration and cluster.calibration.device and cluster.calibration.steps):
             yield "The profile has no calibrated lookups. Run shardplan calibrate, and plan again."
-        if cluster.hosts > 1 and len(ranks.neighbours) == ranks.world_size:
+        if cluster.hosts > 1 and len(ranks.ranks_on_machine) == ranks.world_size:
             yield f"The estimate is for {cluster.hosts} hosts, and all ranks ran on one."
         if self.model is not None and self.batches:
             yield "The measured figures include the dense model, and the estimates do not."

@@ -7,7 +7,7 @@ from dataclasses import replace
 from constraints.errors import TimeLimitError, some_of
 from constraints.vocabulary import SHARDING_TYPES
 from constraints.warning import Remark
-from planner.candidates.legal import caveat_for
+from planner.candidates.legal import why_withheld
 from planner.candidates.menus import requests_of
 from planner.cost.calibrated import prices_narrow_columns
 from planner.solver.engine import Engine
@@ -24,7 +24,7 @@ _NOTABLE_GAIN = 0.1
 def with_previous_opened(whole: Variant, previous: PreviousPlan | None) -> Variant:
     """Allows each table its previous sharding type, which its training and checkpoint use."""
     wanted = {}
-    for table, past in previous.pasts.items() if previous else ():
+    for table, past in previous.old_placements.items() if previous else ():
         kind = past.placement.sharding_type
         if past.column_blocks > 1 or "column" not in kind:
             wanted[table] = {kind}
@@ -102,6 +102,6 @@ def _opt_in_choices(variant: Variant, solution: Solution) -> dict[str, list[int]
     problem, found = variant.problem, dict[str, list[int]]()
     requests = requests_of(problem, variant.traits, variant.opened)
     for table, (request, chosen) in enumerate(zip(requests, solution.candidates, strict=True)):
-        if caveat := caveat_for(request, problem.cluster, chosen.option):
+        if caveat := why_withheld(request, problem.cluster, chosen.option):
             found.setdefault(caveat, []).append(table)
     return found

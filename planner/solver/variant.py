@@ -14,7 +14,7 @@ from constraints.use import use_of
 from constraints.vocabulary import COLUMN_SPLIT_TYPES, PAIRS, SHARDING_TYPES, ShardingType
 from planner.candidates.candidate import Candidate, Menu
 from planner.candidates.conflicts import evident_conflict
-from planner.candidates.legal import caveat_of, opened_by, permit_of
+from planner.candidates.legal import allowed_pairs_of, opened_by, why_opt_in
 from planner.candidates.menus import MenuCache, Opened, drop_equivalent_types, simpler_options
 from planner.cost.calibrated import fixed_ms
 from planner.problem.problem import Problem
@@ -93,7 +93,7 @@ class Variant:
     def opening(self, wanted: Mapping[int, Collection[ShardingType]]) -> "Variant":
         """Adds these tables' opt-in choices of these types, as far as they have any."""
         problem, opened = self.problem, dict(self.opened)
-        unnamed = {kind for kind, _ in permit_of(problem).used} - problem.named_types
+        unnamed = {kind for kind, _ in allowed_pairs_of(problem).used} - problem.named_types
         for index, kinds in wanted.items():
             rule, table = problem.entries[index].rule, self.traits[index]
             closed = unnamed.intersection(kinds, rule.sharding_types or kinds)
@@ -101,7 +101,7 @@ class Variant:
             if held_back := frozenset(
                 kind
                 for kind in closed
-                if caveat_of(table, problem.cluster, kind, kind in COLUMN_SPLIT_TYPES)
+                if why_opt_in(table, problem.cluster, kind, kind in COLUMN_SPLIT_TYPES)
             ):
                 opened[index] = held_back | opened.get(index, frozenset())
         return replace(self, opened=opened)
@@ -113,7 +113,7 @@ class Variant:
         """One variant for each type where types may not mix, and else only this one."""
         if self.problem.mixes_types:
             return {None: self}
-        pairs, named = permit_of(self.problem).used, self.problem.named_types
+        pairs, named = allowed_pairs_of(self.problem).used, self.problem.named_types
         uses = {kind: use_of([p for p in pairs if p[0] == kind], False, named) for kind, _ in pairs}
         return {
             kind: replace(self, problem=self.problem.model_copy(update={"use": use}))
@@ -126,7 +126,7 @@ class Variant:
         Where types have fixed costs or phases of their own, only a collection's whole type can go.
         """
         problem, cluster = self.problem, self.problem.cluster
-        ruled = bool(self.narrowings) or permit_of(problem).used != PAIRS
+        ruled = bool(self.narrowings) or allowed_pairs_of(problem).used != PAIRS
         ruled |= any(entry.rule.sharding_types for entry in problem.entries)
         ruled |= any(menu.candidates and menu.rank_rules for menu in menus)
         plain = [replace(menu) for menu in menus]

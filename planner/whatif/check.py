@@ -13,10 +13,10 @@ from planner.cost.moved_bytes import matches_among
 from planner.cost.usage import usage_of
 from planner.inputs.arguments import Arguments, inventory_of
 from planner.inputs.hardware import as_profiles
-from planner.inputs.previous import former_result
+from planner.inputs.previous import previous_result
 from planner.problem.build import Inventory
-from planner.problem.former import Former
 from planner.problem.options import policy_of
+from planner.problem.previous import PreviousSharding
 from planner.problem.problem import MOST_RANKS, Cluster, Entry, Problem
 from planner.problem.replicas import of_one_group
 from planner.problem.reserve import compute_memory
@@ -175,10 +175,10 @@ def check_hardware(result: Result, hardware: Any) -> None:
         raise InputError(bulleted(heading, verdict.faults))
 
 
-def with_checkpoint(verdict: Verdict, result: Result, checkpoint: Former) -> Verdict:
+def with_checkpoint(verdict: Verdict, result: Result, checkpoint: PreviousSharding) -> Verdict:
     """Adds a fault for each table whose weights or optimizer state would not load from it."""
     problem, warnings = result.problem, list(verdict.warnings)
-    previous, lacking = former_result(checkpoint, problem, warnings)
+    previous, lacking = previous_result(checkpoint, problem, warnings)
     resumed = Resumption(problem, traits_of(problem), previous)
     lost = {label: f"{label!r}: {why}" for why, labels in lacking.items() for label in labels}
     for label, _, change in resumed.losses(result.placements):

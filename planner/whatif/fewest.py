@@ -141,8 +141,8 @@ def _attempt(job: Arguments, target: float) -> Point:
         return solve_point(job)
     # The first bound rules out most counts, in a small part of a search's time.
     fastest = replace(job, policy=None, previous=None)
-    hasty = (job.options or SolveOptions()).model_copy(update={"gap": ANY_GAP})
-    point = solve_point(replace(fastest, options=hasty))
+    first_plan_only = (job.options or SolveOptions()).model_copy(update={"gap": ANY_GAP})
+    point = solve_point(replace(fastest, options=first_plan_only))
     if not point.plan or point.plan.lower_bound_ms > target:
         return point
     point, policy = solve_point(fastest), job.chosen_policy()

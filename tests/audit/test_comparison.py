@@ -10,7 +10,7 @@ from torchrec.distributed.planner.proposers import GreedyProposer
 from planner import InputError, Plan, Rule, Table, plan
 from planner.report.wording import width_of
 from planner.runtime.meta_model import stand_in_for
-from planner.runtime.stock.stock_planner import attempt_of
+from planner.runtime.stock.stock_planner import run_stock_planner
 from support.jobs import GIB, QUICK, choices, gpu, quick_plan, sized
 from support.models import Model
 from support.skewed import SORTED, statistics_of
@@ -87,7 +87,9 @@ def test_torchrec_is_told_the_pipeline():
         small = problem.cluster.model_copy(update={"device_memory": (16 * GIB,)})
         model, keys = stand_in_for(problem)
         smaller = problem.model_copy(update={"cluster": small})
-        attempt = attempt_of(smaller, model, keys, [EmbeddingBagCollectionSharder()], 60, None)
+        attempt = run_stock_planner(
+            smaller, model, keys, [EmbeddingBagCollectionSharder()], 60, None
+        )
         assert (attempt.failure is None) == fits
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from planner import InfeasibleError, InputError, Plan, Rule, Table, plan
-from planner.explain.alternatives import survey_of
+from planner.explain.alternatives import analysis_of
 from planner.report.wording import width_of
 from planner.verify import fault_messages
 from support.jobs import QUICK, choices, gpu, placed, quick_plan, sized
@@ -63,13 +63,15 @@ SWAPPED = {
 def test_a_swap_costs_what_the_changed_plan_does_and_has_an_obstacle_only_if_invalid(name, index):
     result = SWAPPED[name]
     stored = result._result
-    allowed = [o for o in survey_of(stored, result._usage, index).others if not o.exclusion]
+    allowed = [o for o in analysis_of(stored, result._usage, index).others if not o.exclusion]
     assert allowed
     for one in allowed:
         placements = list(stored.placements)
-        placements[index] = placed(stored.problem.entries[index].table, one.choice, one.swap.ranks)
-        assert one.swap.step_ms == pytest.approx(changed(result, placements=placements).step_ms)
-        assert bool(one.swap.obstacle) == bool(fault_messages(stored.problem, placements)), one
+        placements[index] = placed(
+            stored.problem.entries[index].table, one.choice, one.estimate.ranks
+        )
+        assert one.estimate.step_ms == pytest.approx(changed(result, placements=placements).step_ms)
+        assert bool(one.estimate.obstacle) == bool(fault_messages(stored.problem, placements)), one
 
 
 def test_an_overflow_elsewhere_is_no_obstacle():

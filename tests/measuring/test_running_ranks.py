@@ -152,10 +152,10 @@ def test_features_may_have_batch_sizes_of_their_own(by_rank):
 
 def neighbours_by_boot_id(folder):
     rank = torch.distributed.get_rank()
-    together = TimedGroup(None, "cpu").neighbours
+    together = TimedGroup(None, "cpu").ranks_on_machine
     (folder / str(rank)).write_text(f"boot {rank}")
     with mock.patch("planner.runtime.ranks.devices._BOOT_ID", folder / str(rank)):
-        return together, TimedGroup(None, "cpu").neighbours
+        return together, TimedGroup(None, "cpu").ranks_on_machine
 
 
 def test_machines_that_share_a_name_are_not_taken_for_one(tmp_path):

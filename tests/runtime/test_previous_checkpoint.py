@@ -7,7 +7,7 @@ import torch.distributed.checkpoint as dcp
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 
 from planner import CpSatPlanner, Table, plan
-from planner.inputs.previous import former_result, read_previous
+from planner.inputs.previous import previous_result, read_previous
 from support.command import shardplan
 from support.jobs import QUICK
 from support.models import Model
@@ -113,7 +113,7 @@ def test_a_plan_holds_for_its_own_checkpoint_whose_shards_are_read_as_planned(sa
     verdict = shardplan(f"check {folder}/wrapped.json {folder}/wrapped --json").json
     assert (verdict["faults"], verdict["warnings"]) == ([], [])
 
-    previous, lacking = former_result(read_previous(folder / "wrapped"), made._result.problem, [])
+    previous, lacking = previous_result(read_previous(folder / "wrapped"), made._result.problem, [])
     assert not lacking
     assert [(one.module, one.ranks) for one in previous.placements] == [
         (one.module, one.ranks) for one in made._result.placements

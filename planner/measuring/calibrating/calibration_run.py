@@ -87,7 +87,7 @@ class CalibrationRun:
         return cluster_of(ranks.gathered(plain)[:1], ranks.world_size, ranks.local_world_size)
 
     def _notes(self, ranks: "TimedGroup", models: int) -> Iterator[str]:
-        yield from read_machine().crowding(len(ranks.neighbours), self.base.device)
+        yield from read_machine().core_warnings(len(ranks.ranks_on_machine), self.base.device)
         if models < probes.ENOUGH:
             yield f"Only {models} models were timed, too few to trust. Calibrate for more seconds."
 
@@ -95,7 +95,9 @@ class CalibrationRun:
 def _free_bytes(ranks: "TimedGroup") -> int:
     on_host = read_machine().free_host_bytes or 2**33
     return (
-        ranks.free_gpu_bytes() if ranks.device.type == "cuda" else on_host // len(ranks.neighbours)
+        ranks.free_gpu_bytes()
+        if ranks.device.type == "cuda"
+        else on_host // len(ranks.ranks_on_machine)
     )
 
 

@@ -41,7 +41,7 @@ class Machine(NamedTuple):
         for rank in ranks if device == "cuda" and self.gpu_bytes else ():
             check_capacity(result, rank, self.gpu_bytes)
 
-    def crowding(self, count: int, device: Device) -> list[str]:
+    def core_warnings(self, count: int, device: Device) -> list[str]:
         """A warning if `count` CPU ranks outnumber the cores, or else an empty list."""
         if device != "cpu" or count <= self.cores:
             return []

@@ -45,7 +45,7 @@ def launched() -> tuple[int, int] | None:
     return (int(rank), int(world)) if by_torchrun else None
 
 
-def speaks_for_all() -> bool:
+def is_main_process() -> bool:
     """Whether this process should print and write files: it is rank 0, or no rank at all."""
     running = launched()
     return running is None or running[0] == 0

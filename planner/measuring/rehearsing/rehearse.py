@@ -49,7 +49,7 @@ def rehearse(
 ) -> Rehearsal:
     """Run a scaled-down copy of the plan beside unsharded tables, and return the findings.
 
-    A failed rehearsal is returned too. `enforced` raises for one.
+    A failed rehearsal is returned too. `required_to_pass` raises for one.
     """
     _check_inputs(result.problem.cluster, max_tables, device)
     if result.problem.inference:
@@ -76,7 +76,7 @@ def rehearse(
     return run.rehearsal(time.monotonic() - start)
 
 
-def enforced(rehearsal: Rehearsal) -> Rehearsal:
+def required_to_pass(rehearsal: Rehearsal) -> Rehearsal:
     """Raise if the rehearsal failed, and warn of its limits, for a script that never reads it."""
     if not rehearsal.passed:
         raise RehearsalError(rehearsal)

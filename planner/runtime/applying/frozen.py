@@ -13,7 +13,7 @@ from constraints.errors import InputError, some_of
 from constraints.matching import qualified
 from planner.runtime.initialising.weights import sharded_collection
 from planner.runtime.reading import kinds
-from planner.runtime.reading.discovery import Found, find_collections
+from planner.runtime.reading.discovery import FoundCollection, find_collections
 
 # torchrec gives tables that differ in this setting separate kernels, and FBGEMM never sees it.
 _OWN_KERNEL = {"_batch_key": "frozen"}
@@ -54,7 +54,7 @@ def refuse_frozen(model: nn.Module, sharders: Sequence[Any] | None) -> None:
 
 
 @contextmanager
-def at_zero_rate(collections: Sequence[Found], sharders: Sequence[Any]) -> Iterator[None]:
+def at_zero_rate(collections: Sequence[FoundCollection], sharders: Sequence[Any]) -> Iterator[None]:
     """Temporarily give each frozen table SGD with a learning rate of 0, for torchrec to find.
 
     The backward pass still runs: feature processors and prefetched caches depend on it.
@@ -78,7 +78,7 @@ def at_zero_rate(collections: Sequence[Found], sharders: Sequence[Any]) -> Itera
             vars(weight).update(own)
 
 
-def keep_frozen(model: nn.Module, collections: Sequence[Found]) -> None:
+def keep_frozen(model: nn.Module, collections: Sequence[FoundCollection]) -> None:
     """Puts the frozen tables of a sharded model out of reach of optimizers and schedulers."""
     for found in collections:
         names, sharded = set(_frozen(found)), sharded_collection(found, model)
@@ -114,7 +114,7 @@ def _evict_others(evict: Any, frozen: set[str], rows_by_table: dict[str, Any]) -
     evict({name: rows for name, rows in rows_by_table.items() if name not in frozen})
 
 
-def _frozen(found: Found) -> dict[str, nn.Parameter]:
+def _frozen(found: FoundCollection) -> dict[str, nn.Parameter]:
     return {name: one.weight for name, one in found.tables.items() if not one.weight.requires_grad}
 
 

@@ -16,7 +16,7 @@ from planner.problem.replicas import collection_arguments
 from planner.problem.result import Result
 from planner.runtime.initialising.weights import local_shards, sharded_collection
 from planner.runtime.ranks.pods import host_wide_tables
-from planner.runtime.reading.discovery import Found
+from planner.runtime.reading.discovery import FoundCollection
 
 # A rehearsal puts a class here that runs on CPUs.
 COLLECTION: ContextVar[Any] = ContextVar("collection", default=DMPCollection)
@@ -66,7 +66,7 @@ def replicated(model: nn.Module, cluster: Cluster, group: Any, **arguments: Any)
 
 
 @torch.no_grad()
-def equalise(sharded: Any, collections: Sequence[Found]) -> None:
+def equalise(sharded: Any, collections: Sequence[FoundCollection]) -> None:
     """Copy the first replica's weights to the others, for tables built on the meta device.
 
     Different GPU models draw different numbers from one seed.

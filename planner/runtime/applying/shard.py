@@ -14,7 +14,7 @@ from constraints.vocabulary import Device
 from planner.problem.replicas import planned_ranks
 from planner.problem.result import Result
 from planner.runtime.applying.binding import bind, matched
-from planner.runtime.applying.cpu_mends import for_cpu, mend_for_cpu
+from planner.runtime.applying.cpu_workarounds import adapt_to_cpu, for_cpu
 from planner.runtime.applying.frozen import at_zero_rate, keep_frozen
 from planner.runtime.applying.replicas import (
     check_node_groups,
@@ -121,7 +121,7 @@ def _sharded(
         equalise(sharded, collections)
     keep_frozen(sharded.module, collections)
     if on_cpu:
-        mend_for_cpu(sharded.module)
+        adapt_to_cpu(sharded.module)
     sharded.init_parameters = True
     sharded.init_data_parallel()
     # The user's own wrapper decides what ranks have in common.

@@ -12,7 +12,7 @@ from torch import nn
 
 from constraints.errors import InputError
 from planner.runtime.initialising.init_trace import Fill
-from planner.runtime.reading.discovery import Found
+from planner.runtime.reading.discovery import FoundCollection
 
 # A rank's part of a table, with its first row and column.
 LocalShard = tuple[torch.Tensor, int, int]
@@ -22,7 +22,7 @@ _BLOCK_ELEMENTS = 2**20
 
 
 @contextmanager
-def without_init_fns(collections: Sequence[Found]) -> Iterator[None]:
+def without_init_fns(collections: Sequence[FoundCollection]) -> Iterator[None]:
     """Temporarily replace the `init_fn` in each table's config with one that does nothing."""
     own = [(config, config.init_fn) for found in collections for config in found.configs]
     for config, _ in own:

@@ -19,7 +19,7 @@ from planner.runtime.initialising.init_shards import LocalShard
 from planner.runtime.initialising.table_start import ShardedTable, start_tables
 from planner.runtime.ranks.collective import gathered
 from planner.runtime.reading import kinds
-from planner.runtime.reading.discovery import Found
+from planner.runtime.reading.discovery import FoundCollection
 
 _State = dict[str, torch.Tensor]
 
@@ -38,7 +38,11 @@ class Weights:
     """
 
     def __init__(
-        self, model: nn.Module, collections: Sequence[Found], group: Any, device: torch.device
+        self,
+        model: nn.Module,
+        collections: Sequence[FoundCollection],
+        group: Any,
+        device: torch.device,
     ) -> None:
         self._collections, self._group, self._device = collections, group, device
         inside = {id(module) for found in collections for module in _sharded_parts(found)}
@@ -115,7 +119,7 @@ class Weights:
                     state[name].copy_(sent)
 
 
-def sharded_collection(found: Found, model: nn.Module) -> Any:
+def sharded_collection(found: FoundCollection, model: nn.Module) -> Any:
     """The collection's sharded form in `model`, or None on hosts that do not hold its tower."""
     module: Any = model.get_submodule(found.path)
     if found.kind is kinds.TOWERS:
@@ -127,7 +131,7 @@ def sharded_collection(found: Found, model: nn.Module) -> Any:
     return module._embedding_module if found.kind in kinds.MANAGED_KINDS else module
 
 
-def _tables(found: Found, model: nn.Module) -> Iterable[ShardedTable]:
+def _tables(found: FoundCollection, model: nn.Module) -> Iterable[ShardedTable]:
     sharded = sharded_collection(found, model)
     state = {} if sharded is None else sharded.state_dict()
     prefix = "embeddings" if found.sequence else "embedding_bags"
@@ -141,7 +145,7 @@ def _tables(found: Found, model: nn.Module) -> Iterable[ShardedTable]:
         )
 
 
-def _sharded_parts(found: Found) -> Iterable[nn.Module]:
+def _sharded_parts(found: FoundCollection) -> Iterable[nn.Module]:
     """The modules that sharding replaces. Feature processors stay dense layers."""
     return list((found.collection if found.kind is kinds.PROCESSED else found.module).modules())
 

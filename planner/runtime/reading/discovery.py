@@ -18,7 +18,7 @@ _ITEP = (
 )
 
 
-class Found(NamedTuple):
+class FoundCollection(NamedTuple):
     """One collection. `module` is what gets sharded: the collection, or what wraps it."""
 
     path: str
@@ -49,17 +49,17 @@ class Found(NamedTuple):
         return _refusal(self.path, self.module, cause)
 
 
-class Survey(NamedTuple):
-    sharded: list[Found]
+class Collections(NamedTuple):
+    sharded: list[FoundCollection]
     # Collections with no sharder in `sharders`, which torchrec treats like any dense module.
-    unsharded: list[Found]
+    unsharded: list[FoundCollection]
 
 
-def find_collections(model: nn.Module, sharders: Sequence[Any] | None) -> list[Found]:
-    return survey(model, sharders).sharded
+def find_collections(model: nn.Module, sharders: Sequence[Any] | None) -> list[FoundCollection]:
+    return all_collections(model, sharders).sharded
 
 
-def survey(model: nn.Module, sharders: Sequence[Any] | None) -> Survey:
+def all_collections(model: nn.Module, sharders: Sequence[Any] | None) -> Collections:
     """Find the model's collections, and sort them into sharded and unsharded ones.
 
     Each is listed once, under the path at which DistributedModelParallel first meets its module.
@@ -70,7 +70,7 @@ def survey(model: nn.Module, sharders: Sequence[Any] | None) -> Survey:
         plannable = {kind.module: kind for kind in kinds.DEFAULT_KINDS}
     offered = {sharder.module_type for sharder in sharders or ()}
     shardable = (*(sharder.module_type for sharder in get_default_sharders()), *offered)
-    found, seen = Survey([], []), set()
+    found, seen = Collections([], []), set()
 
     def visit(path: str, module: nn.Module) -> None:
         if id(module) in seen:
@@ -119,21 +119,21 @@ def repeated_children(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, s
                 yield path, parent, name, first_names[id(child)]
 
 
-def _unwrapped(path: str, kind: kinds.Kind, module: Any) -> Iterator[Found]:
+def _unwrapped(path: str, kind: kinds.Kind, module: Any) -> Iterator[FoundCollection]:
     if kind is kinds.TOWERS:
         for index, tower in enumerate(module.towers):
-            yield Found(path, kind, module, tower.embedding, tower, index)
+            yield FoundCollection(path, kind, module, tower.embedding, tower, index)
     elif kind is kinds.TOWER:
-        yield Found(path, kind, module, module.embedding, module)
+        yield FoundCollection(path, kind, module, module.embedding, module)
     elif kind is kinds.PROCESSED:
-        yield Found(path, kind, module, module._embedding_bag_collection)
+        yield FoundCollection(path, kind, module, module._embedding_bag_collection)
     elif kind in kinds.MANAGED_KINDS:
-        yield Found(path, kind, module, module._embedding_module)
+        yield FoundCollection(path, kind, module, module._embedding_module)
     else:
-        yield Found(path, kind, module, module)
+        yield FoundCollection(path, kind, module, module)
 
 
-def _checked(parts: list[Found], sharder: Any) -> list[Found]:
+def _checked(parts: list[FoundCollection], sharder: Any) -> list[FoundCollection]:
     names: set[str] = set()
     for part in parts:
         plain = isinstance(part.collection, EmbeddingBagCollection | EmbeddingCollection)

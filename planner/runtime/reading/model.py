@@ -16,10 +16,15 @@ from constraints.vocabulary import Device
 from planner.problem.build import DENSE_PARAMETER_COPIES, Inventory
 from planner.problem.problem import Entry, FusedParams, Sharder
 from planner.problem.table import Table
-from planner.runtime.applying.cpu_mends import cpu_warnings
+from planner.runtime.applying.cpu_workarounds import cpu_warnings
 from planner.runtime.initialising.initialisers import is_elementwise
 from planner.runtime.reading import quantised
-from planner.runtime.reading.discovery import Found, repeated_children, sharders_in_use, survey
+from planner.runtime.reading.discovery import (
+    FoundCollection,
+    all_collections,
+    repeated_children,
+    sharders_in_use,
+)
 from planner.runtime.reading.fused_params import to_plain
 from planner.runtime.reading.kinds import FUSED, POOLED, SEQUENCE, by_kind, kind_of
 from planner.runtime.reading.sharders import read_sharder
@@ -39,7 +44,7 @@ _UNSUPPORTED_CONFIG_FIELDS = {
 def read_model(model: nn.Module, sharders: Sequence[Any] | None, device: Device) -> Inventory:
     if quantised.is_quantised(model):
         return _read_quantised(model)
-    collections, unsharded = survey(model, sharders)
+    collections, unsharded = all_collections(model, sharders)
     inventory = Inventory([], mode="training", release=installed_release())
     weights = {}
     for found in collections:
@@ -103,7 +108,7 @@ def _read_quantised(model: nn.Module) -> Inventory:
     return inventory
 
 
-def unsharded_note(found: Found) -> str:
+def unsharded_note(found: FoundCollection) -> str:
     return (
         f"The module {found.path!r} stays unsharded, as no sharder's module_type is exactly "
         f"{type(found.module).__name__}. Every rank holds all of it, and it counts and trains as "
@@ -112,7 +117,7 @@ def unsharded_note(found: Found) -> str:
 
 
 def dense_bytes(
-    model: nn.Module, collections: Sequence[Found], copies: float = DENSE_PARAMETER_COPIES
+    model: nn.Module, collections: Sequence[FoundCollection], copies: float = DENSE_PARAMETER_COPIES
 ) -> int:
     """The bytes that each rank holds beside its shards, with `copies` of each parameter.
 
@@ -177,7 +182,7 @@ def apply_sharders(inventory: Inventory, sharders: Sequence[Any] | None, device:
         inventory.entries[index] = entry.model_copy(update={"optimizer": optimizer})
 
 
-def _backward(label: str, weight: nn.Parameter, found: Found) -> FusedParams:
+def _backward(label: str, weight: nn.Parameter, found: FoundCollection) -> FusedParams:
     """The fused params of the optimizer that steps this table in the backward pass, if any."""
     classes = getattr(weight, "_optimizer_classes", [])
     if found.kind is FUSED:
@@ -207,7 +212,7 @@ def _backward(label: str, weight: nn.Parameter, found: Found) -> FusedParams:
 
 
 def _refuse_ties(
-    model: nn.Module, collections: Sequence[Found], weights: dict[str, nn.Parameter]
+    model: nn.Module, collections: Sequence[FoundCollection], weights: dict[str, nn.Parameter]
 ) -> None:
     labels: dict[int, list[str]] = defaultdict(list)
     for label, weight in weights.items():

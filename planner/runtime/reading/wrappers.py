@@ -12,7 +12,7 @@ from torchrec.modules.mc_modules import MCHManagedCollisionModule
 from constraints.vocabulary import Device
 from planner.problem.wrapper import Wrapper
 from planner.runtime.reading import kinds
-from planner.runtime.reading.discovery import Found
+from planner.runtime.reading.discovery import FoundCollection
 from planner.runtime.release import at_least_1_5
 
 _MOST_MCH_SHARDS = 1024
@@ -21,7 +21,9 @@ _HISTORY_BYTES = 10
 _NO_TOWER_SHARDER = "or leave the tower's sharder out of sharders."
 
 
-def wrappers_of(found: Found, everything: Sequence[Found], model: nn.Module) -> dict[str, Wrapper]:
+def wrappers_of(
+    found: FoundCollection, everything: Sequence[FoundCollection], model: nn.Module
+) -> dict[str, Wrapper]:
     """What wraps each table of the collection, by table name. Empty for a bare collection."""
     if found.kind in kinds.MANAGED_KINDS:
         _check_managed(found)
@@ -38,7 +40,7 @@ def wrappers_of(found: Found, everything: Sequence[Found], model: nn.Module) -> 
     return dict.fromkeys(found.tables, _tower(found, everything, model)) if found.tower else {}
 
 
-def row_tensors(found: Found, name: str) -> list[torch.Tensor]:
+def row_tensors(found: FoundCollection, name: str) -> list[torch.Tensor]:
     """What a managed-collision module holds for each row of a table, and shards with it."""
     if found.kind not in kinds.MANAGED_KINDS:
         return []
@@ -48,7 +50,7 @@ def row_tensors(found: Found, name: str) -> list[torch.Tensor]:
     return [t for t in (*held.parameters(), *held.buffers()) if t.shape[:1] == (rows,)]
 
 
-def wrapper_notes(found: Found, device: Device) -> Iterator[str]:
+def wrapper_notes(found: FoundCollection, device: Device) -> Iterator[str]:
     if found.tower and device == "cpu":
         yield (
             f"torchrec's tower sharders crash on a CPU. Plan.shard() handles that for "
@@ -66,7 +68,7 @@ def wrapper_notes(found: Found, device: Device) -> Iterator[str]:
         )
 
 
-def _processed(found: Found, everything: Sequence[Found]) -> Wrapper:
+def _processed(found: FoundCollection, everything: Sequence[FoundCollection]) -> Wrapper:
     held = found.module._feature_processors
     if not list(held.parameters()):
         raise found.refusal(
@@ -90,7 +92,7 @@ def _survives_rows(processor: nn.Module) -> bool:
     return "pre_process_input" in next(m for m in methods if m & {"forward", "pre_process_input"})
 
 
-def _check_managed(found: Found) -> None:
+def _check_managed(found: FoundCollection) -> None:
     if found.weighted and found.module._managed_collision_collection.need_preprocess:
         raise found.refusal(
             "is weighted, and once sharded its preprocessing drops the weights. Pass "
@@ -103,7 +105,7 @@ def _check_managed(found: Found) -> None:
         )
 
 
-def _shared_feature(collections: Sequence[Found]) -> str | None:
+def _shared_feature(collections: Sequence[FoundCollection]) -> str | None:
     uses = Counter(
         (name, found.weighted)
         for found in collections
@@ -113,7 +115,7 @@ def _shared_feature(collections: Sequence[Found]) -> str | None:
     return next((name for (name, _), count in uses.items() if count > 1), None)
 
 
-def _managed(found: Found, name: str) -> Wrapper:
+def _managed(found: FoundCollection, name: str) -> Wrapper:
     remapper, rows = _remapper(found, name), found.tables[name].num_embeddings
     fields = {"row_bytes": sum(tensor.nbytes for tensor in row_tensors(found, name)) // rows}
     if isinstance(remapper, MCHManagedCollisionModule):
@@ -136,11 +138,13 @@ def _is_hashed(module: nn.Module) -> bool:
     return isinstance(module, getattr(home, "HashZchManagedCollisionModule", ()))
 
 
-def _remapper(found: Found, name: str) -> Any:
+def _remapper(found: FoundCollection, name: str) -> Any:
     return found.module._managed_collision_collection._managed_collision_modules[name]
 
 
-def _tower(found: Found, everything: Sequence[Found], model: nn.Module) -> Wrapper:
+def _tower(
+    found: FoundCollection, everything: Sequence[FoundCollection], model: nn.Module
+) -> Wrapper:
     if name := _shared_feature([other for other in everything if other.module is found.module]):
         raise found.refusal(
             f"has tables that share the feature {name!r}, on which torchrec's sharded tower "

@@ -36,7 +36,7 @@ PIPELINE_TYPES: dict[Pipeline, Any] = {
 }
 
 
-class Attempt(NamedTuple):
+class StockRun(NamedTuple):
     # `plan` is a `ShardingPlan`, or None if the planner raised the error in `failure`.
     plan: Any
     failure: str | None
@@ -45,14 +45,14 @@ class Attempt(NamedTuple):
     notes: list[str]
 
 
-def attempt_of(
+def run_stock_planner(
     problem: Problem,
     model: nn.Module,
     keys: Sequence[Key],
     sharders: Sequence[Any],
     timeout_seconds: float,
     proposer: Any,
-) -> Attempt:
+) -> StockRun:
     constraints, notes = _constraints(problem, keys)
     # Early releases have no time limit.
     limited = "timeout_seconds" in inspect.signature(EmbeddingShardingPlanner).parameters
@@ -75,7 +75,7 @@ def attempt_of(
         seconds = time.perf_counter() - start
     if limited and seconds > timeout_seconds:
         notes.append(f"torchrec passed its time limit of {timeout_seconds:g} s, and stopped early.")
-    return Attempt(plan, failure, seconds, [*notes, *_untold(problem)])
+    return StockRun(plan, failure, seconds, [*notes, *_untold(problem)])
 
 
 def _enumerator(problem: Problem, topology: Any, constraints: dict[str, Any]) -> Any:

@@ -41,7 +41,9 @@ class TimedGroup:
             check_reaches_cpus(self.group)
         hosts = self.gathered(machine_id())
         # The ranks that share this one's memory and cores.
-        self.neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[self.rank]]
+        self.ranks_on_machine = [
+            rank for rank, host in enumerate(hosts) if host == hosts[self.rank]
+        ]
 
     @property
     def local_world_size(self) -> int:

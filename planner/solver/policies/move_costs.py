@@ -52,7 +52,7 @@ class MoveCosts:
         """A candidate's cost if none of the table's weights are already on its ranks."""
         previous = self.previous
         change, order = 0, SHARDING_TYPES.index(candidate.sharding_type)
-        if table not in previous.pasts:
+        if table not in previous.old_placements:
             # A new table avoids only the types that are tied to hosts.
             change = max(0, order - SHARDING_TYPES.index("column_wise"))
         elif not previous.is_as_before(table, candidate):

@@ -15,7 +15,7 @@ class PreviousPlan(Resumption):
     @property
     def has_narrow_shards(self) -> bool:
         """Whether any table was split into columns narrower than `USUAL_NARROWEST`."""
-        split = [past for past in self.pasts.values() if past.column_blocks > 1]
+        split = [past for past in self.old_placements.values() if past.column_blocks > 1]
         return any(past.traits.dim // past.column_blocks < USUAL_NARROWEST for past in split)
 
     def is_as_before(self, table: int, candidate: Candidate) -> bool:
@@ -23,7 +23,7 @@ class PreviousPlan(Resumption):
 
     def has_old_shape(self, table: int, candidate: Candidate) -> bool:
         """Whether the candidate has the table's old type, kernel and column blocks."""
-        past = self.pasts.get(table)
+        past = self.old_placements.get(table)
         return (
             past is not None
             and not past.placement.blocks
@@ -35,13 +35,13 @@ class PreviousPlan(Resumption):
 
     def cache_change(self, table: int, candidate: Candidate) -> float:
         """The new load factor less the old, where the solver chooses it."""
-        past = self.pasts[table]
+        past = self.old_placements[table]
         old = past.placement.load_factor or past.traits.load_factor
         return (candidate.load_factor or old) - old
 
     def needed_bytes(self, table: int, candidate: Candidate) -> int:
         """The bytes of old weights that the candidate's shards need. New rows do not count."""
-        if (past := self.pasts.get(table)) is None:
+        if (past := self.old_placements.get(table)) is None:
             return 0
         now = self._traits[table]
         copies = candidate.span if candidate.sharding_type == "data_parallel" else 1
@@ -52,7 +52,7 @@ class PreviousPlan(Resumption):
         """By site and block of columns: the bytes of its weights that are already there."""
         world, span = self._problem.cluster.world_size, candidate.span
         kept = np.zeros((world // span, candidate.pieces), dtype=np.int64)
-        past, now = self.pasts.get(table), self._traits[table]
+        past, now = self.old_placements.get(table), self._traits[table]
         if past is None or candidate.offloaded != (
             past.placement.compute_kernel in OFFLOADED_KERNELS
         ):
@@ -75,7 +75,7 @@ class PreviousPlan(Resumption):
             table
             for menu in menus
             for table in menu.tables
-            if table in self.pasts
+            if table in self.old_placements
             and not self.is_reshaped(table)
             and not all(self.loses_state(table, c.sharding_type, c.pieces) for c in menu.candidates)
         }

@@ -27,7 +27,7 @@ class Stable(Goal):
     def __init__(self, ceiling_ms: float, costs: MoveCosts, world: int, tables: int) -> None:
         super().__init__(ceiling_ms)
         self._costs, self.away = costs, np.ones((tables, world), dtype=bool)
-        for table, past in costs.previous.pasts.items():
+        for table, past in costs.previous.old_placements.items():
             self.away[table, [rank for rank in past.placement.ranks if rank < world]] = False
 
     def score(self, solution: Solution) -> tuple[float, ...]:
@@ -104,7 +104,7 @@ def _as_before(
     """Each table's old candidate and starts or, where the job lacks those, a fresh candidate."""
     picks, ranks = space.picks_of(fastest.candidates), space.ranks
     starts = list[Starts]([()] * len(picks))
-    for table, past in previous.pasts.items():
+    for table, past in previous.old_placements.items():
         own = range(space.edges[table], space.edges[table + 1])
         alike = [c for c in own if previous.has_old_shape(table, space.candidates[c])]
         if alike:

@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any
 
 from constraints.errors import InputError, TimeLimitError, some_of
-from planner.audit.comparison import Contest
+from planner.audit.comparison import PlannerRuns
 from planner.audit.imported import imported_result
 from planner.pipeline import solve_problem
 from planner.problem.problem import Problem
@@ -16,12 +16,12 @@ from planner.runtime.applying.binding import matched
 from planner.runtime.meta_model import stand_in_for
 from planner.runtime.reading.sharders import sharders_for
 from planner.runtime.stock.planner_base import Proposer
-from planner.runtime.stock.stock_planner import attempt_of
+from planner.runtime.stock.stock_planner import run_stock_planner
 
 
-def contest_of(
+def run_both_planners(
     result: Result, model: Any, sharders: Sequence[Any] | None, timeout: Any, proposer: Any
-) -> Contest:
+) -> PlannerRuns:
     timeout = result.options.time_limit if timeout is None else timeout
     if not isinstance(timeout, Real) or isinstance(timeout, bool) or not float(timeout) > 0:
         raise InputError(f"timeout_seconds must be a number above 0, not {timeout!r:.60}.")
@@ -37,7 +37,7 @@ def contest_of(
         keys = [(entry.table.module, entry.table.name) for entry in problem.entries]
         notes = _unseen_optimizers(problem)
     ours, our_seconds = _ours(result)
-    attempt = attempt_of(problem, model, keys, used, float(timeout), proposer)
+    attempt = run_stock_planner(problem, model, keys, used, float(timeout), proposer)
     theirs = None
     if attempt.failure is None:
         theirs = imported_result(attempt.plan, problem, keys, result.options)
@@ -46,7 +46,7 @@ def contest_of(
         notes.append(
             "torchrec searched without the skew of the ids. Both plans are priced with it."
         )
-    return Contest(ours, our_seconds, theirs, attempt.seconds, attempt.failure, notes)
+    return PlannerRuns(ours, our_seconds, theirs, attempt.seconds, attempt.failure, notes)
 
 
 def _ours(result: Result) -> tuple[Result, float | None]:

@@ -13,7 +13,7 @@ Key = tuple[str, str]
 SavedState = Literal["none", "tables", "dense"]
 
 
-class FormerTable(NamedTuple):
+class PreviousTable(NamedTuple):
     """How one table was sharded and trained before."""
 
     # Its `blocks` may be set even where its ranks imply them.
@@ -26,11 +26,11 @@ class FormerTable(NamedTuple):
     by_make_optimizer: bool | None = None
 
 
-class Former(NamedTuple):
+class PreviousSharding(NamedTuple):
     """A job's earlier sharding, as read from a checkpoint, a log or a `ShardingPlan`."""
 
     # A string in place of a table says why that table cannot be read.
-    tables: Mapping[Key, FormerTable | str]
+    tables: Mapping[Key, PreviousTable | str]
     # The name by which errors refer to it.
     source: str = "previous"
     world_size: int | None = None

@@ -22,7 +22,7 @@ _NO_ROOM, _BARRED = 1e9, 1e12
 _TIE_BREAK = 1e-3
 
 
-class Swap(NamedTuple):
+class Estimate(NamedTuple):
     """Estimates for one table on `ranks`, and for the plan with the other tables unchanged."""
 
     ranks: tuple[int, ...]
@@ -37,7 +37,7 @@ class Swap(NamedTuple):
     obstacle: str | None
 
 
-class Rest:
+class OtherTables:
     """The plan without one table, against which that table's alternatives are estimated."""
 
     def __init__(self, result: Result, usage: Usage, requests: Sequence[Request], index: int):
@@ -62,13 +62,13 @@ class Rest:
         self._open = self._open_ranks()
         self._fixed_ms = usage.fixed_ms - self._alone(result.placements[index])[1]
 
-    def as_planned(self) -> Swap:
+    def as_planned(self) -> Estimate:
         return self._with(self._result.placements[self._index])._replace(obstacle=None)
 
-    def with_candidate(self, candidate: Candidate) -> Swap:
+    def with_candidate(self, candidate: Candidate) -> Estimate:
         ranks = self._best_ranks(candidate)
         own = self._result.placements[self._index]
-        swap = self._with(
+        estimate = self._with(
             Placement(
                 module=own.module,
                 table=own.table,
@@ -79,12 +79,12 @@ class Rest:
             )
         )
         if not self._result.problem.mixes_types and self._all_types - {candidate.sharding_type}:
-            return swap._replace(obstacle="all tables must have one type")
+            return estimate._replace(obstacle="all tables must have one type")
         if not self._neighbours.accept(candidate, ranks):
-            return swap._replace(obstacle="unsafe beside the others")
+            return estimate._replace(obstacle="unsafe beside the others")
         if not self._open[list(ranks)].all():
-            return swap._replace(obstacle="breaks a pin or group")
-        return swap
+            return estimate._replace(obstacle="breaks a pin or group")
+        return estimate
 
     def _alone(self, placement: Placement) -> tuple[Usage, float]:
         """The table's own usage, and what it adds to the fixed time of every rank."""
@@ -94,7 +94,7 @@ class Rest:
         mean_ms = float(usage.times.total.sum()) / usage.world_size
         return usage, added_ms + contention(self._cluster) * mean_ms
 
-    def _with(self, placement: Placement) -> Swap:
+    def _with(self, placement: Placement) -> Estimate:
         usage, added_ms = self._alone(placement)
         ms, memory = usage.times.total, usage.memory
         device = self._device + usage.by_rank(memory.device)
@@ -108,7 +108,7 @@ class Rest:
             np.max(self._phase_ms.get(phase, 0) + usage.phase_ms.get(phase, 0))
             for phase in {**self._phase_ms, **usage.phase_ms}
         )
-        return Swap(
+        return Estimate(
             ranks=placement.ranks,
             shard_ms=float(ms.max()),
             total_ms=float(ms.sum()),

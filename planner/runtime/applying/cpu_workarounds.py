@@ -58,12 +58,12 @@ def for_cpu(sharder: Any) -> Any:
     """
     if not any(isinstance(sharder, kind.sharder) for kind in kinds.TOWER_KINDS):
         return sharder
-    mended = copy.copy(sharder)
-    mended.shard = lambda module, plan, env, _, path: sharder.shard(module, plan, env, None, path)
-    return mended
+    adapted = copy.copy(sharder)
+    adapted.shard = lambda module, plan, env, _, path: sharder.shard(module, plan, env, None, path)
+    return adapted
 
 
-def mend_for_cpu(sharded: nn.Module) -> None:
+def adapt_to_cpu(sharded: nn.Module) -> None:
     """Patch a sharded model in place, to avoid the operators that fail on a CPU."""
     module: Any
     for module in sharded.modules():
