@@ -94,7 +94,7 @@ def test_the_log_holds_each_tables_optimizer_and_what_the_swap_must_avoid_for_it
     audited = Plan.from_json(f"{path}.json")
     hazards = [table.hazards for table in traits_of(audited._result.problem)]
     assert [bool(one.row_shards) for one in hazards] == [True, False, False]
-    assert [bool(one.replicas) for one in hazards] == [False, True, False]
+    assert [bool(one.data_parallel) for one in hazards] == [False, True, False]
     for read in (audited, plan(path, "h100", options=QUICK)):
         assert [e.optimizer for e in read._result.problem.entries] == ["adam", "sgd", "adam"]
     other = plan(path, "h100", optimizer="adagrad", options=QUICK)
