@@ -9,10 +9,15 @@ from random import Random
 
 import pytest
 from matplotlib.figure import Figure
+from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
+from torchrec.inference.modules import quantize_inference_model
 
-from planner import InfeasibleError, Plan, SolveOptions, Table, plan, sweep
+from planner import CpSatPlanner, InfeasibleError, Plan, Rule, SolveOptions, Table, plan, sweep
+from planner.inputs.hardware import read_hardware
 from planner.report.wording import format_ms
+from planner.runtime.stock.topology import usable_topology
 from support.command import shardplan
+from support.models import Model
 from support.skewed import SORTED, ZIPF, statistics_of
 
 pytestmark = pytest.mark.slow
@@ -23,6 +28,9 @@ FEATURES = ("replicas", "pods", "inference", "statistics", "mixed hosts", "rules
 CLASHES = [{"inference", other} for other in ("replicas", "pods", "mixed hosts")]
 CLASHES += [{"pods", "mixed hosts"}]
 SEEDS = range(len(FEATURES))
+SWAPPED_SEEDS = [FEATURES.index(one) for one in ("pods", "inference", "mixed hosts")]
+# The swap reads these from torchrec's own objects.
+IN_TORCHREC = ("tables", "optimizer", "hardware", "world_size", "local_world_size", "reserve")
 DATA = r'type="application/json"[^>]*>(.*?)</script>'
 
 
@@ -98,6 +106,7 @@ def arguments_of(tables, job):
 def test_the_jobs_cross_every_two_features_that_go_together():
     crossed = {pair for seed in SEEDS for pair in combinations(sorted(features_of(seed)), 2)}
     assert crossed == {p for p in combinations(sorted(FEATURES), 2) if set(p) not in CLASHES}
+    assert set().union(*map(features_of, SWAPPED_SEEDS)) == set(FEATURES)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -160,6 +169,53 @@ def assert_it_holds_and_stays(made, arguments, job):
     made.check(job["hardware"])
     replan = {"previous": made, "policy": None, "slowdown": "20%", "replica_layout": None}
     assert made.diff(plan(**arguments | replan)).tables.empty
+
+
+@pytest.mark.parametrize("seed", SWAPPED_SEEDS)
+def test_the_swap_gives_the_plan_of_its_topology_and_every_view_agrees(seed, folder):
+    tables, job = job_of(seed)
+    # The swap splits columns only on request, and plan() also unasked.
+    arguments = arguments_of(tables, job) | {"use": "table_wise|*row_wise|data_parallel"}
+    model, topology = as_torchrec_has_them(arguments)
+    constraints = {
+        one.name: Rule(pooling_factors=one.pooling_factors) for one in arguments["tables"]
+    }
+    for key, rule in job.get("constraints", {}).items():
+        constraints[f"ebc.{key}"] = rule
+    shared = {name: value for name, value in arguments.items() if name not in IN_TORCHREC}
+    shared["constraints"] = constraints
+
+    swap = CpSatPlanner(
+        topology, storage_reservation=FixedPercentageStorageReservation(0.2), **shared
+    )
+    given = swap.plan(model).plan["ebc"]
+    made = swap.result
+    same = plan(model, topology, reserve=job["reserve"], **shared)
+    assert made.tables.equals(same.tables)
+    assert made.step_ms == same.step_ms
+    assert [(name, one.sharding_type) for name, one in given.items()] == list(
+        zip(made.tables.table, made.tables.sharding_type, strict=True)
+    )
+
+    assert_views_agree(made, job)
+    made.check(topology)
+    made.to_json("plan.json")
+    assert shardplan("check plan.json --json").json["step_ms"] == pytest.approx(made.step_ms)
+    [again] = sweep("plan.json", over={"batch_size": [job["batch_size"]]}).plans
+    assert made.diff(again).tables.empty
+
+
+def as_torchrec_has_them(arguments):
+    """The job's tables as a model on the meta device, and its hardware as a `Topology`."""
+    tables = [
+        Table(t.name, t.num_embeddings, t.embedding_dim, feature_names=t.name)
+        for t in arguments["tables"]
+    ]
+    model = Model(tables, optimizer=arguments.get("optimizer"))
+    if arguments.get("mode") == "inference":
+        model = quantize_inference_model(model)
+    sizes = (arguments["world_size"], arguments["local_world_size"])
+    return model, usable_topology(read_hardware(arguments["hardware"], *sizes, []))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
