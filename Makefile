@@ -13,9 +13,10 @@ demo: install
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
 		examples/train_dlrm.py build/dlrm-small.json
 
+# Served from the root, or the notebooks' links to the docs would lead outside the server.
 lab: install
 	$(BIN)/pip install --quiet --editable ".[lab]"
-	$(BIN)/jupyter lab notebooks/1_first_plan.ipynb
+	$(BIN)/jupyter lab --notebook-dir=. notebooks/1_first_plan.ipynb
 
 # Leaves out the tests that start ranks or kernels, or search at length.
 check: lint
