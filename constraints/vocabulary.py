@@ -52,8 +52,7 @@ _SHARDED_TYPES = tuple(kind for kind in SHARDING_TYPES if kind != "data_parallel
 class KernelFacts(NamedTuple):
     """What a compute kernel does, and which sharding types and widths it can run.
 
-    A new kernel needs a name in `Kernel`, an entry in `KERNEL`, a speed in `planner.cost.time`, and
-    its limits in `planner.verify.tables`.
+    docs/architecture.md lists what a new kernel needs.
     """
 
     sharding_types: tuple[ShardingType, ...] = _SHARDED_TYPES
