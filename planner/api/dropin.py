@@ -9,8 +9,8 @@ from typing import Any, cast
 from constraints.errors import InfeasibleError, InputError, suggestion
 from constraints.vocabulary import Device
 from constraints.warning import warn, warn_here
+from planner.api.grouping import solve_prepared
 from planner.api.plan import Plan
-from planner.api.solve import solve_prepared
 from planner.inputs.arguments import Arguments
 from planner.io.drop_in_log import report_lines
 from planner.problem.build import Inventory

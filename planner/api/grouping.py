@@ -8,14 +8,15 @@ from typing import NamedTuple
 
 from constraints.errors import InfeasibleError, InputError, TimeLimitError
 from planner.cost.usage import usage_of
+from planner.inputs.arguments import Prepared
 from planner.inputs.previous import with_previous_read
 from planner.pipeline import cut_short_warning, solve_problem
-from planner.problem.build import Origins
-from planner.problem.options import ANY_GAP, Policy, SolveOptions
+from planner.problem.options import ANY_GAP, SolveOptions
 from planner.problem.problem import Problem
-from planner.problem.replicas import ReplicaRequest, groupings_of
+from planner.problem.replicas import groupings_of
 from planner.problem.result import ReplicaOption, Result
 from planner.problem.traits import traits_of
+from planner.report.progress import Progress
 
 # Replicas change training, so "auto" takes them only for a gain beyond the cost model's error.
 _LEAST_GAIN = 0.1
@@ -30,29 +31,30 @@ class _Trial(NamedTuple):
     to_warn: Sequence[str] = ()
 
 
-def solve_grouped(
-    problem: Problem,
-    request: ReplicaRequest | None,
-    options: SolveOptions,
-    warnings: Sequence[str],
+def solve_prepared(
+    job: Prepared, start: float, progress: bool = False, warn: Callable[[str], None] | None = None
+) -> Result:
+    """Plans the whole job with the best way to group its ranks that it allows.
+
+    Its time limit covers all searches, and counts from `start` on the clock of `time.monotonic()`.
+    """
+    with Progress(progress) as line:
+        return _solve(job, line.say_figures, warn, start + job.options.time_limit)
+
+
+def _solve(
+    job: Prepared,
     progress: Callable[[float, float], None],
-    policy: Policy,
-    origins: Origins | None,
     warn: Callable[[str], None] | None,
     deadline: float,
 ) -> Result:
-    """Plans the whole job with the best way to group its ranks that `request` allows.
-
-    All searches end by the one `deadline`. The rest is as in `solve_problem`.
-    """
+    problem, origins, warnings, options, policy, request = job
     # Another layout would move nearly every shard, so it is only for a job that needs it.
     previous = policy.previous
     was = previous.problem.cluster.replication if isinstance(previous, Result) else None
     if request and was and (kept := request.keeping(was)):
         with suppress(InputError, InfeasibleError):
-            return solve_grouped(
-                problem, kept, options, warnings, progress, policy, None, warn, deadline
-            )
+            return _solve(job._replace(replicas=kept, origins=None), progress, warn, deadline)
     groups, warnings = groupings_of(problem, request), list(warnings)
     choice = _Choice(groups, options, warnings, progress)
     if len(groups) > 1:

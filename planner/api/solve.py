@@ -2,20 +2,18 @@
 
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from constraints.errors import InfeasibleError
 from constraints.warning import warn, warn_here
-from planner.api.grouping import solve_grouped
+from planner.api.grouping import solve_prepared
 from planner.api.plan import Plan
 from planner.api.statistics import Statistics
-from planner.inputs.arguments import Arguments, Prepared
+from planner.inputs.arguments import Arguments
 from planner.problem.options import SolveOptions
-from planner.problem.result import Result
 from planner.problem.settings import settings_among
-from planner.report.progress import Progress
 
 
 def plan(
@@ -103,47 +101,20 @@ def plan(
         TimeLimitError: Time ran out before any plan was found.
     """
     given = settings_among(locals())
-    arguments = Arguments(tables, **given)
+    arguments, start = Arguments(tables, **given), time.monotonic()
     if process_group is None:
         try:
-            return Plan(solve_job(arguments, progress, warn=warn), sharders)
+            return Plan(solve_prepared(arguments.prepared(), start, progress, warn), sharders)
         except InfeasibleError as error:
             error.job = {"tables": tables, **given}
             raise
     from planner.runtime.ranks.collective import from_first_rank, group_or_world
 
-    group = group_or_world(process_group)
+    # Importing the runtime takes seconds, which the time limit does not count.
+    group, start = group_or_world(process_group), time.monotonic()
     if world_size is None and not hasattr(hardware, "world_size"):
         arguments = replace(arguments, world_size=group.size())
-    result = from_first_rank(group, lambda: solve_job(arguments, progress, warn=warn_here))
+    result = from_first_rank(
+        group, lambda: solve_prepared(arguments.prepared(), start, progress, warn_here)
+    )
     return Plan(result, sharders)
-
-
-def solve_job(job: Arguments, progress: bool, warn: Callable[[str], None]) -> Result:
-    start = time.monotonic()
-    return solve_prepared(job.prepared(), start, progress, warn)
-
-
-def solve_prepared(
-    job: Prepared,
-    start: float,
-    progress: bool = False,
-    warn: Callable[[str], None] | None = None,
-    diagnosed: bool = True,
-) -> Result:
-    """Plans the job, whose time limit counts from `start` on the clock of `time.monotonic()`.
-
-    Unless `diagnosed`, an `InfeasibleError` holds only the limits.
-    """
-    with Progress(progress) as line:
-        return solve_grouped(
-            job.problem,
-            job.replicas,
-            job.options,
-            job.warnings,
-            line.say_figures,
-            job.policy,
-            job.origins if diagnosed else None,
-            warn,
-            start + job.options.time_limit,
-        )

@@ -36,6 +36,7 @@ from planner.statistics.apply import with_statistics
 
 DEFAULT_BATCH_SIZE = 512
 _Job = TypeVar("_Job", bound="Arguments")
+_Name = TypeVar("_Name", bound=str)
 # The settings that `Problem` holds in another form than they are given in.
 _CONVERTED = ("reserve", "use", "cost_model", "objective")
 
@@ -44,7 +45,8 @@ class Prepared(NamedTuple):
     """A job that has been read and checked, and is ready for the search."""
 
     problem: Problem
-    origins: Origins
+    # Without them, an `InfeasibleError` is not diagnosed, and holds only the limits.
+    origins: Origins | None
     # The warnings that reading the inputs gave.
     warnings: list[str]
     options: SolveOptions
@@ -128,9 +130,7 @@ class Arguments(Settings):
 
     def mode_of(self, inventory: Inventory, cluster: Cluster) -> Mode:
         """The job's mode. It is decided only here, and all later stages read `Problem.mode`."""
-        name = (inventory.mode or "training") if self.mode is None else lower_name(self.mode)
-        if name not in MODES:
-            raise InputError(f"mode {name!r:.60} is unknown. {suggestion(str(name), MODES)}")
+        name = _one_of(MODES, "mode", self.mode, inventory.mode or "training")
         if name == "training" and inventory.mode == "inference":
             raise InputError("The model is quantised, and cannot train. Leave mode out.")
         if name == "training":
@@ -154,22 +154,13 @@ class Arguments(Settings):
         return replica_request(self.replicas, self.replica_layout, self.sync_every)
 
     def cost_model_name(self) -> str:
-        name = "auto" if self.cost_model is None else lower_name(self.cost_model)
-        if name not in COST_MODELS:
-            raise InputError(
-                f"cost_model {name!r:.60} is unknown. {suggestion(str(name), COST_MODELS)}"
-            )
-        return str(name)
+        return _one_of(COST_MODELS, "cost_model", self.cost_model, "auto")
 
     def objective_name(self) -> Objective:
         """The objective that was given, or else the cost model's default."""
-        if self.objective is None:
-            return "slowest_rank" if self.cost_model_name() == "torchrec" else "critical_path"
-        name = lower_name(self.objective)
-        for known in OBJECTIVES:
-            if name == known:
-                return known
-        raise InputError(f"objective {name!r:.60} is unknown. {suggestion(str(name), OBJECTIVES)}")
+        by_formulas = self.cost_model_name() == "torchrec"
+        default: Objective = "slowest_rank" if by_formulas else "critical_path"
+        return _one_of(OBJECTIVES, "objective", self.objective, default)
 
     def problem_on(self, cluster: Cluster, inventory: Inventory) -> Problem:
         """Builds the `Problem`, without its reserve. It adds to the inventory's warnings."""
@@ -195,6 +186,13 @@ STORED = tuple(
     for one in fields(Arguments)
     if one.name in Problem.model_fields and one.name not in _CONVERTED
 )
+
+
+def _one_of(known: Sequence[_Name], setting: str, given: Any, default: _Name) -> _Name:
+    name = default if given is None else lower_name(given)
+    if name not in known:
+        raise InputError(f"{setting} {name!r:.60} is unknown. {suggestion(str(name), known)}")
+    return known[known.index(name)]
 
 
 def entries_of(tables: Any) -> list[Entry]:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from constraints.errors import InfeasibleError, InputError, TimeLimitError
+from planner.api.grouping import solve_prepared
 from planner.api.plan import Plan
-from planner.api.solve import solve_prepared
 from planner.inputs.arguments import Arguments, Prepared
 from planner.problem.replicas import groupings_of
 from planner.problem.traits import traits_of
@@ -34,7 +34,7 @@ def solve_point(job: Arguments) -> Point:
         return Point("unsupported", reason=" ".join(str(error).replace("\n  - ", " ").split()))
     # An `InputError` of the search comes from settings that all points share, and is not caught.
     try:
-        made = Plan(solve_prepared(prepared, start, diagnosed=False), job.sharders)
+        made = Plan(solve_prepared(prepared._replace(origins=None), start), job.sharders)
     except InfeasibleError as error:
         return Point("infeasible", reason=" ".join(error.conflicts))
     except TimeLimitError as error:
