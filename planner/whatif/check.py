@@ -282,6 +282,8 @@ def _replica_faults(was: Cluster, job: SavedJob) -> list[str]:
         return [f"The plan has {counted(was.replicas, 'replica')}, and the job {count}."]
     if request and layout and request.layout not in (None, layout):
         return [f"The plan's replica_layout is {layout}, and the job's {request.layout}."]
+    if was.replication and (device := job.cluster([]).device) != "cuda":
+        return [f"The plan has replicas, and torchrec's DMPCollection does not run on {device}."]
     return []
 
 

@@ -85,6 +85,14 @@ def test_it_agrees_with_plan_check_on_other_pods():
         made.check("b200")
 
 
+def test_replicas_hold_only_on_gpus():
+    made = plan([sized("a", 1)], "h100", world_size=4, replicas=2, use="table_wise")
+    made.to_json("replicas.json")
+    assert shardplan("check replicas.json --hardware cpu").code == 5
+    with pytest.raises(InputError, match="does not run on cpu"):
+        made.check("cpu")
+
+
 def test_statistics_reach_check_and_sweep_and_a_plan_keeps_them(folder):
     shutil.copy(Path(__file__).parents[1] / "samples" / "statistics-v1.json", "seen.json")
     (folder / "user.csv").write_text(HEADER + "user,20000,64,30\n")
