@@ -16,7 +16,7 @@ from planner.cost.phases import Phase, phases_of
 from planner.cost.time import Times, shard_times
 from planner.problem.arrays import Floats, Ints
 from planner.problem.problem import Cluster
-from planner.problem.result import Placement, shard_array
+from planner.problem.result import Placement, Shard, shard_array
 from planner.problem.traits import Traits
 
 _Costs = TypeVar("_Costs", Times, Memory)
@@ -126,19 +126,22 @@ def usage_of(placements: Sequence[Placement], traits: Sequence[Traits], cluster:
     host_of_rank = np.repeat(host_like, cluster.world_size // len(host_like))
     kinds: list[ShardKind] = []
     hosts: list[int] = []
-    arrays, kind_indices = [], []
+    edges = np.cumsum([0, *(len(placement.ranks) for placement in placements)])
+    shards = np.empty((edges[-1], len(Shard._fields)), dtype=np.int64)
+    kind_of = np.empty(edges[-1], dtype=np.int64)
     caches: dict[Hashable, list[int]] = defaultdict(list)
     for index, (placement, table) in enumerate(zip(placements, traits, strict=True)):
         kind, kernel = placement.sharding_type, placement.compute_kernel
-        arrays.append(shard_array(placement, table.rows, table.dim, cluster))
-        ranks, _, heights, _, widths = arrays[-1].T
+        own = slice(*edges[index : index + 2])
+        shards[own] = shard_array(placement, table.rows, table.dim, cluster)
+        ranks, _, heights, _, widths = shards[own].T
         heats, own_hosts = block_heats(table, kind, cluster.span(kind)), host_of_rank[ranks]
         keys = np.arange(len(ranks)) if placement.blocks else heights * cluster.hosts + own_hosts
         if heats is not None:
             heats = np.resize(heats, len(ranks))
             keys = _numbered(keys) * len(ranks) + _numbered(heats)
         _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
-        kind_indices.append(inverse + len(kinds))
+        kind_of[own] = inverse + len(kinds)
         for first in firsts.tolist():
             size = (int(heights[first]), int(widths[first]))
             heat = 1.0 if heats is None else float(heats[first])
@@ -147,9 +150,8 @@ def usage_of(placements: Sequence[Placement], traits: Sequence[Traits], cluster:
         if KERNEL[kernel].cached:
             caches[kernel_group(table, kind, kernel, int(widths.max()))].append(index)
 
-    batch, kind_of = ShardBatch(kinds, traits, cluster), np.concatenate(kind_indices)
-    shards = np.concatenate(arrays)
-    tables = np.repeat(np.arange(len(arrays)), [len(array) for array in arrays])
+    batch = ShardBatch(kinds, traits, cluster)
+    tables = np.repeat(np.arange(len(placements)), np.diff(edges))
     memory = _for_each_shard(shard_memory(batch), kind_of)
     for members in caches.values():
         cached = np.flatnonzero(np.isin(tables, members))
@@ -173,4 +175,10 @@ def _numbered(values: Floats | Ints) -> Ints:
 
 
 def _for_each_shard(costs: _Costs, kind_of: Ints) -> _Costs:
-    return type(costs)(**{name: values[kind_of] for name, values in vars(costs).items()})
+    # Fresh zeros take no memory until they are written, and about half of the costs are zero.
+    return type(costs)(
+        **{
+            name: values[kind_of] if values.any() else np.zeros(len(kind_of), values.dtype)
+            for name, values in vars(costs).items()
+        }
+    )

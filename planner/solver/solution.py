@@ -1,6 +1,7 @@
 """A valid plan, as the parts of the solver hand it to each other."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from planner.candidates.candidate import Candidate
@@ -24,5 +25,10 @@ class Solution(NamedTuple):
     repaired: int = 0
 
     def ranks(self, table: int) -> tuple[int, ...]:
-        span = self.candidates[table].span
-        return tuple(rank for start in self.starts[table] for rank in range(start, start + span))
+        return _ranks(self.starts[table], self.candidates[table].span)
+
+
+@lru_cache(256)
+def _ranks(starts: Starts, span: int) -> tuple[int, ...]:
+    """Cached, so that thousands of tables on all ranks share their integers."""
+    return tuple(rank for start in starts for rank in range(start, start + span))
