@@ -89,7 +89,7 @@ def solve_problem(
     if policy.previous:
         warnings += PreviousPlan(problem, traits, policy.previous).warnings(placements)
     if problem.drop_in:
-        steps = (found.without_replicas_ms, solution.step_ms)
+        steps = (found.without_data_parallel_ms, solution.step_ms)
         warnings += drop_in_warnings(problem, traits, placements, *steps)
     warnings += warnings_of(problem, traits, placements)
     if engine.cut_short or engine.hurried:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -114,11 +114,11 @@ def options_of(
     options, reasons = [], []
     asked = pairs_among(request.sharding_types, request.compute_kernels)
     by_name = bool(request.sharding_types) or allowed_pairs.names_types
-    sizes = (
-        cache_sizes(request.traits) if any(KERNEL[k].cached for _, k in allowed_pairs.used) else []
-    )
+    caches = any(KERNEL[kernel].cached for _, kernel in allowed_pairs.used)
+    sizes = tuple(cache_sizes(request.traits)) if caches else ()
     if len(sizes) > 1 and not request.is_large:
-        sizes = [DEFAULT_LOAD_FACTOR]
+        sizes = (DEFAULT_LOAD_FACTOR,)
+    withheld = cache(partial(why_withheld, request, cluster))
     for kind, ruled in (pair for pair in asked if pair in allowed_pairs.used):
         kernel = planned_kernel(request.traits, ruled)
         reason = (
@@ -134,9 +134,8 @@ def options_of(
             )
         )
         widths = [] if reason else _widths(request, cluster, kind, kernel, narrow_columns)
-        own_sizes = sizes if KERNEL[kernel].cached else [None]
-        legal = [Option(kind, kernel, width, size) for width in widths for size in own_sizes]
-        options += [option for option in legal if not why_withheld(request, cluster, option)]
+        offered = tuple(width for width in widths if not withheld(kind, width))
+        options += _options(kind, kernel, offered, sizes if KERNEL[kernel].cached else (None,))
         if not widths:
             step = _width_step(request.traits, cluster, kernel)
             reasons.append(reason or _width_objection(request, cluster, kind, step))
@@ -148,6 +147,14 @@ def options_of(
         limit = "`use`" if set(asked) & set(allowed_pairs.supported) else "the hardware"
         reasons.append(f"{limit} allows none of the types and kernels that its rules do")
     return options, list(dict.fromkeys(reasons))
+
+
+@lru_cache(2**14)
+def _options(
+    kind: ShardingType, kernel: Kernel, widths: tuple[int, ...], sizes: tuple[float | None, ...]
+) -> list[Option]:
+    """Cached, so that thousands of tables share a few objects."""
+    return [Option(kind, kernel, width, size) for width in widths for size in sizes]
 
 
 def planned_kernel(table: Traits, ruled: Kernel) -> Kernel:
@@ -169,15 +176,15 @@ def _inference_objection(
     return request.rank_rules.objection(kind, cluster) if request.rank_rules else None
 
 
-def why_withheld(request: Request, cluster: Cluster, option: Option) -> str | None:
-    """Why an opt-in option is withheld from this table. None if the table may take it."""
-    if option.sharding_type in request.opened:
+def why_withheld(request: Request, cluster: Cluster, kind: ShardingType, width: int) -> str | None:
+    """Why this type and width are withheld from the table as opt-in. None if it may take them."""
+    if kind in request.opened:
         return None
-    splits = option.width < request.traits.dim and not request.min_partition
-    if option.sharding_type in request.opened_as_stock:
-        narrower = splits and option.width < stock_width(request.traits.dim)
+    splits = width < request.traits.dim and not request.min_partition
+    if kind in request.opened_as_stock:
+        narrower = splits and width < stock_width(request.traits.dim)
         return request.traits.hazards.column_shards if narrower else None
-    return why_opt_in(request.traits, cluster, option.sharding_type, splits)
+    return why_opt_in(request.traits, cluster, kind, splits)
 
 
 def _sharder_objection(

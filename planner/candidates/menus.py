@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
 
 from constraints.rule import named_types
 from constraints.vocabulary import OFFLOADED_KERNELS, ShardingType
@@ -189,54 +188,3 @@ def requests_of(
                 is_large=table.rows * table.dim >= min(least_sized, sizes[0]),
             )
     return [requests[index] for index in range(len(traits))]
-
-
-def drop_equivalent_types(
-    menus: Sequence[Menu],
-    cluster: Cluster,
-    ruled: bool,
-) -> None:
-    """Drops a candidate when a simpler type gives the same shards, or plainly better ones.
-
-    `ruled` says whether anything limits the tables' types, kernels or ranks.
-    """
-    # A candidate that depends on others may need them in its own type, and not an equivalent.
-    # Where no rule limits types, a table with empty shards can usually take one that needs nobody.
-    wanted = {
-        candidate.sharding_type
-        for menu in menus
-        for candidate in menu.candidates
-        if candidate.exchange or (candidate.leaves_empty and (ruled or _all_depend_on_others(menu)))
-    }
-    one_host = cluster.hosts == 1
-    for menu in menus:
-        offered = {candidate.option for candidate in menu.candidates}
-        menu.candidates = [
-            candidate
-            for candidate in menu.candidates
-            if candidate.sharding_type in wanted
-            or offered.isdisjoint(_simpler(candidate.option, candidate.pieces, one_host))
-        ]
-
-
-def _all_depend_on_others(menu: Menu) -> bool:
-    return all(candidate.depends_on_others for candidate in menu.candidates)
-
-
-def simpler_options(candidate: Candidate, cluster: Cluster) -> list[Option]:
-    return _simpler(candidate.option, candidate.pieces, cluster.hosts == 1)
-
-
-@lru_cache(2**14)
-def _simpler(option: Option, pieces: int, one_host: bool) -> list[Option]:
-    kind, kernel, width, size = option
-    simpler = []
-    if kind in ("column_wise", "table_column_wise"):
-        simpler.append(Option("table_wise", kernel, width, size))
-    if kind == "table_column_wise":
-        simpler.append(Option("column_wise", kernel, width, size))
-    if kind == "grid_shard":
-        simpler.append(Option("table_row_wise", kernel, width, size))
-    if kind in ("table_row_wise", "grid_shard") and one_host:
-        simpler.append(Option("row_wise", kernel, width * pieces, size))
-    return simpler

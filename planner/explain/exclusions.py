@@ -87,7 +87,7 @@ class Exclusions:
         if shortfall := self._room.narrowed(Menu([], [tied], [])).shortfall:
             size, memory = shortfall.missing_bytes, shortfall.memory
             return Exclusion("memory", lacking(format_size(size), memory), lacks=(size, memory))
-        if caveat := why_withheld(self._request, self._cluster, option):
+        if caveat := why_withheld(self._request, self._cluster, option.sharding_type, option.width):
             return Exclusion("opt_in", f"it is opt-in, as {caveat} (name the type in a rule)")
         if option in self._usual:
             return None

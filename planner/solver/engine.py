@@ -55,6 +55,7 @@ class Engine:
         """A copy that stops at the first plan, and is out of time once it has spent `work`."""
         brief = copy.copy(self)
         brief.options = self.options.model_copy(update={"gap": 1.0})
+        brief.parameters = replace(self.parameters, turn=self.parameters.turn // 4)
         brief.work, brief._most_work = 0.0, work
         return brief
 
@@ -115,9 +116,9 @@ class Engine:
         solver = cp_model.CpSolver()
         parameters = solver.parameters
         parameters.random_seed = self.options.seed
+        parameters.max_number_of_conflicts = int(min(work / _WORK_OF_CONFLICT, 2**62))
         for name, value in tuning.items():
             setattr(parameters, name, value)
-        parameters.max_number_of_conflicts = int(min(work / _WORK_OF_CONFLICT, 2**62))
         parameters.merge_text_format(self._user_parameters)
         parameters.max_deterministic_time = work
         parameters.max_time_in_seconds = max(0.0, self._deadline - time.monotonic())

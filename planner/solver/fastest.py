@@ -28,15 +28,20 @@ class GaveUpError(Exception):
     """A limited search found no plan, and no proof that there is none."""
 
 
-class Fastest(NamedTuple):
-    """The result of `fastest_plan`: the preferred plan, the fastest one, and the bound."""
+class Found(NamedTuple):
+    """A plan, and a variant that has its candidates."""
 
-    # The plan with the least `ms_with_margins`, and a variant that has its candidates.
-    best: Solution
+    plan: Solution
     variant: Variant
-    # The same for the shortest step, which the margins may have passed over. Policies start here.
-    fastest: Solution
-    fastest_variant: Variant
+
+
+class Fastest(NamedTuple):
+    """The result of `fastest_plan`."""
+
+    # The plan with the least `ms_with_margins`.
+    best: Found
+    # That with the shortest step, which the margins may have passed over. Policies start here.
+    fastest: Found
     bound_ms: float
 
 
@@ -68,10 +73,9 @@ def fastest_plan(
             bound_ms = 0.0
     if not found:
         raise GaveUpError if not bound_ms else NoPlanError(_by_type(whole.problem, conflicts))
-    best = min(found, key=lambda one: one.best.ms_with_margins)
-    other = min(found, key=lambda one: one.fastest.step_ms)
-    bound_ms = min(bound_ms, other.fastest.step_ms)
-    return other._replace(best=best.best, variant=best.variant, bound_ms=bound_ms)
+    best = min((one.best for one in found), key=lambda one: one.plan.ms_with_margins)
+    fastest = min((one.fastest for one in found), key=lambda one: one.plan.step_ms)
+    return Fastest(best, fastest, min(bound_ms, fastest.plan.step_ms))
 
 
 def _by_stages(whole: Variant, engine: Engine, until_proven: bool, cutoff_ms: float) -> Fastest:
@@ -106,20 +110,20 @@ def _by_stages(whole: Variant, engine: Engine, until_proven: bool, cutoff_ms: fl
         if engine.options.search == "cp-sat":
             best, bound_ms = solve_alone(variant, engine)
             if best:
-                return Fastest(best, variant, best, variant, bound_ms)
+                return Fastest(Found(best, variant), Found(best, variant), bound_ms)
         else:
             search, is_widest = (
                 Search(variant.space, engine, cutoff_ms=cutoff_ms),
                 variant.offloads == whole.offloads,
             )
             search.run(until_found, last=is_widest)
-            if search.found.best:
+            if search.incumbent.best:
                 return (
                     _outcome(variant, search, prove=cutoff_ms == math.inf)
                     if is_widest
                     else _with_offloading(variant, search, engine)
                 )
-            bound_ms = search.found.bound_ms
+            bound_ms = search.incumbent.bound_ms
         if cutoff_ms < math.inf:
             break
         tried[variant.size] = bound_ms == math.inf
@@ -134,10 +138,10 @@ def _outcome(variant: Variant, search: Search, prove: bool = True) -> Fastest:
     """The result of a search that has a plan. With `prove`, its bound is raised first."""
     if prove:
         search.prove()
-    found = search.found
+    found = search.incumbent
     assert found.best
     assert found.fastest
-    return Fastest(found.best, variant, found.fastest, variant, found.bound_ms)
+    return Fastest(Found(found.best, variant), Found(found.fastest, variant), found.bound_ms)
 
 
 def _with_offloading(resident: Variant, search: Search, engine: Engine) -> Fastest:
@@ -145,7 +149,7 @@ def _with_offloading(resident: Variant, search: Search, engine: Engine) -> Faste
 
     Moving a cold table to its host can let hot ones spread out.
     """
-    variant, best = resident.offloading_too(), search.found.best
+    variant, best = resident.offloading_too(), search.incumbent.best
     assert best
     try:
         engine.stop_if_late()
@@ -155,11 +159,10 @@ def _with_offloading(resident: Variant, search: Search, engine: Engine) -> Faste
         return _outcome(resident, search)._replace(bound_ms=0.0)
     LOG.debug("with offloading, %d candidates", variant.size)
     wider = Search(variant.space, engine, start=best, cuts=search.selector.cuts)
-    wider.found.fastest = search.found.fastest
+    wider.incumbent.fastest = search.incumbent.fastest
     wider.prove()
     margin = max(offload_margin(variant.problem.cluster), engine.options.gap)
-    if wider.can_settle or wider.may_gain_by_offloading(best, margin):
-        wider.run()
+    wider.run_if_offloading_may_gain(best, margin)
     return _outcome(variant, wider, prove=False)
 
 
@@ -172,18 +175,21 @@ def proven_limits(whole: Variant, engine: Engine) -> list[Conflict]:
     """The limits that rule out a plan, or [] if one is found. Undecided: `TimeLimitError`."""
 
     def conflict_of(usual: Variant) -> Conflict | None:
-        for variant in (usual, replace(usual, narrow=True, twins=True)):
-            if conflict := variant.evident_conflict():
-                continue
-            search = Search(variant.space, engine)
-            search.start_from_prices()
-            search.run(until_found=variant.narrow)
-            if search.found.best:
-                return None
-            if search.found.bound_ms < math.inf:
-                engine.stop_if_late()
-            conflict = packing_conflict(variant.problem, variant.menus)
-        return conflict
+        widest = replace(usual, narrow=True, twins=True)
+        # The usual candidates are quicker to price, and most jobs need no others.
+        first = widest if usual.evident_conflict() else usual
+        if conflict := first.evident_conflict():
+            return conflict
+        if Search(first.space, engine).finds_plan_at_once():
+            return None
+        search = Search(widest.space, engine)
+        search.prove()
+        search.run(until_found=True)
+        if search.incumbent.best:
+            return None
+        if search.incumbent.bound_ms < math.inf:
+            engine.stop_if_late()
+        return packing_conflict(widest.problem, widest.menus)
 
     return _unless_one_works(whole, conflict_of)
 

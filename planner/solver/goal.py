@@ -13,7 +13,7 @@ class Goal:
 
     # Whether the local search leaves more and more memory free.
     frees_memory = False
-    # By table and rank: whether a shard there costs its candidate's `Space.stake`.
+    # By table and rank: whether a shard there costs its candidate's `Space.move_cost`.
     away: Bools | None = None
 
     def __init__(self, ceiling_ms: float = math.inf) -> None:

@@ -21,7 +21,8 @@ class Incumbent:
         self.bound_ms = 0.0
         # Whether it is proven that no plan is better by the goal.
         self.is_optimal = False
-        self._limit_ms = min(cutoff_ms, goal.ceiling_ms)
+        # No plan with a longer step is wanted.
+        self.limit_ms = min(cutoff_ms, goal.ceiling_ms)
         # Every plan uses at least one type in each collection, and so has at least these margins.
         margins = zip(space.features.names, space.features.margin, strict=True)
         types = {one.collection: 1 + margin for one, margin in margins if one.name == "type"}
@@ -31,8 +32,13 @@ class Incumbent:
     def cutoff_ms(self) -> float:
         """The step above which no plan is wanted, or can beat the best one so far."""
         if self.best is None or self._goal.is_policy:
-            return self._limit_ms * FLOAT_SLACK
-        return min(self._limit_ms, self.best.ms_with_margins / self._least_margins) * FLOAT_SLACK
+            return self.limit_ms * FLOAT_SLACK
+        return min(self.limit_ms, self.best.ms_with_margins / self._least_margins) * FLOAT_SLACK
+
+    @property
+    def to_beat_ms(self) -> float:
+        """The step with margins that a new plan must stay below."""
+        return min(self.best.ms_with_margins if self.best else math.inf, self.limit_ms)
 
     @property
     def needs_any_plan(self) -> bool:

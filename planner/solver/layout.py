@@ -179,7 +179,7 @@ class Layout:
 
     def is_safe(self) -> bool:
         """Whether the tables agree on their settings, and every empty shard is covered."""
-        if any(self.features[rivals].sum() > 1 for rivals in self.space.features.exclusive):
+        if any(self.features[exclusive].sum() > 1 for exclusive in self.space.features.exclusive):
             return False
         chosen = self.space.candidates[self.picks] if self._has_empty_shards else ()
         beside: dict[Hashable, list[Candidate]] = defaultdict(list)

@@ -10,23 +10,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from planner.candidates.candidate import TIME
-from planner.problem.arrays import Bools, Floats, Ints
+from planner.problem.arrays import Bools, Ints
 from planner.solver.engine import Engine
 from planner.solver.goal import Goal
 from planner.solver.incumbent import Incumbent
 from planner.solver.layout import Layout
-from planner.solver.master import Selection
 from planner.solver.moves import Moves
 from planner.solver.pooled import Prices
+from planner.solver.selection import Selection
 from planner.solver.sites import Sites
 from planner.solver.solution import FLOAT_SLACK, Solution, Starts
 from planner.solver.space import Space
-
-_LEAST_AIM = 2e-4
-# A rank's weight stays within this factor of its first.
-_MOST_WEIGHT = 1000
-# For a policy, the LP's prices only break ties.
-_PRICE_UNDER_POLICY = 0.1
 
 
 class LocalSearch:
@@ -44,7 +38,7 @@ class LocalSearch:
     ) -> None:
         """Builds the first layout: tables with `starts` go there, the rest largest first."""
         self._goal, self._engine, self._parameters = goal, engine, engine.parameters
-        self._hope_ms = selection.step_ms
+        self._expected_ms = selection.expected_ms
         kept = _worth_trying(space, prices, selection, goal, engine.parameters.widest_regret)
         self._space = space = space.only(kept)
         self._selected = picks = np.cumsum(kept)[selection.picks] - 1
@@ -53,12 +47,17 @@ class LocalSearch:
         price = np.zeros_like(layout.load)
         of_load = prices.of_load[layout.dimensions][:, space.ranks.host_class]
         price[: len(of_load)] = of_load * layout.units[:, None] * space.ranks.world / layout.unit_ms
-        price *= _PRICE_UNDER_POLICY if goal.is_policy else 1
+        price *= engine.parameters.price_under_policy if goal.is_policy else 1
         self._moves = moves = Moves(layout, Sites(layout, picks), price, goal.away, engine, random)
-        self._least_weight = moves.weight
+        self._spread = engine.parameters.weight_spread / min(space.ranks.world, 64)
+        most = moves.weight * engine.parameters.most_memory_weight
+        most[: layout.phases] = moves.weight[: layout.phases] * self._spread
+        self._weight_limits = moves.weight, most
         moves.target[: layout.phases, :] = (
             selection.phase_ms[layout.dimensions[: layout.phases], None] / layout.unit_ms
         )
+        # Where any plan will do, only memory and the rules matter.
+        moves.target /= max(1 - engine.options.gap, 1e-3)
         moves.target[layout.phases :] = layout.capacity
         self._place_all(picks, selection, starts)
 
@@ -66,7 +65,7 @@ class LocalSearch:
         labels = [f"{one.sharding_type}:{one.kernel}" for one in space.candidates]
         self._type_and_kernel = np.unique(labels, return_inverse=True)[1]
         # Whether it may change types and kernels: under a policy, or once it has fallen short.
-        self._repairs = goal.is_policy or not selection.step_ms
+        self._repairs = goal.is_policy or selection.expected_ms is None
         self.best: Solution | None = None
         self.is_improving, self._aim, self._iterations = True, self._parameters.aim, 0
         self._review()
@@ -79,12 +78,13 @@ class LocalSearch:
         aim_ms = self._moves.target[: layout.phases, 0].sum() * layout.unit_ms + layout.fixed_ms()
         return (aim_ms * layout.margins(),)
 
-    def run(self, iterations: int, found: Incumbent) -> None:
+    def run(self, iterations: int, incumbent: Incumbent) -> None:
         """Runs up to `iterations`, stopping once the step is within `gap` of the bound."""
-        moves, ranks, parameters = self._moves, self._space.ranks, self._parameters
-        before, incumbent_ms = self.best, found.best.ms_with_margins if found.best else math.inf
+        moves, ranks = self._moves, self._space.ranks
+        before = self.best
+        incumbent_ms = incumbent.best.ms_with_margins if incumbent.best else math.inf
         for _ in range(iterations):
-            if self._has_arrived(found.bound_ms) or self._engine.out_of_time():
+            if self._has_arrived(incumbent.bound_ms) or self._engine.out_of_time():
                 break
             for span in sorted({1, ranks.local} - {ranks.world}):
                 moves.swap(span)
@@ -95,14 +95,20 @@ class LocalSearch:
             self._retarget(incumbent_ms)
             moves.choose_again(self._allowed, self._type_and_kernel * (not self._repairs))
             self._review()
-            change = np.where(moves.over > 0, parameters.weight_growth, parameters.weight_decay)
-            least = self._least_weight
-            moves.weight = np.clip(moves.weight * change, least, least * _MOST_WEIGHT)
-        hopeful = self.best is None and self.standing() < (incumbent_ms,)
-        self.is_improving = hopeful or self.best is not before
+            self._reweigh()
+        promising = self.best is None and self.standing() < (incumbent_ms,)
+        self.is_improving = promising or self.best is not before
         step_ms = self.best.step_ms if self.best else math.inf
-        if not self._repairs and step_ms > self._hope_ms * (1 + self._engine.options.gap):
+        enough_ms = (self._expected_ms or 0) * (1 + self._engine.options.gap)
+        if not self._repairs and step_ms > enough_ms:
             self._repairs = self.is_improving = True
+
+    def _reweigh(self) -> None:
+        """Raises the weights of the ranks that overflow, and lowers the others'."""
+        moves, parameters = self._moves, self._parameters
+        change = np.where(moves.over > 0, parameters.weight_growth, parameters.weight_decay)
+        weight = np.clip(moves.weight * change, *self._weight_limits)
+        moves.weight = np.maximum(weight, weight.max(axis=1, keepdims=True) / self._spread)
 
     def _has_arrived(self, bound_ms: float) -> bool:
         if self.best is None or self._goal.is_policy:
@@ -141,14 +147,16 @@ class LocalSearch:
         self._engine.charge(calls=20, cells=30 * len(found.starts))
         if not (self._goal.prefers(found, self.best) and layout.is_safe() and moves.sites.hold()):
             return
+        short = 1 - moves.target[: layout.phases, 0].sum() / peaks.sum()
         if self.best is None and not self._goal.is_policy:
-            self._aim = max(self._aim, 1 - moves.target[: layout.phases, 0].sum() / peaks.sum())
+            self._aim = max(self._aim, short)
         elif self._goal.frees_memory or (moves.over <= 0).all():
             self._aim = min(2 * self._aim, max(self._aim, self._parameters.aim))
         elif not self._goal.is_policy:
-            self._aim = max(_LEAST_AIM, 1 - moves.target[: layout.phases, 0].sum() / peaks.sum())
+            self._aim = max(self._parameters.least_aim, short)
         changed = self._type_and_kernel[layout.picks] != self._type_and_kernel[self._selected]
-        self.best = found._replace(repaired=int(changed.sum()) if self._hope_ms else len(changed))
+        changed |= self._expected_ms is None
+        self.best = found._replace(repaired=int(changed.sum()))
 
     def _retarget(self, incumbent_ms: float) -> None:
         """Sets the sum of the phases' targets, and shifts time from easy phases to hard ones."""
@@ -156,7 +164,7 @@ class LocalSearch:
         phases, best = layout.phases, self.best
         targets = moves.target[:phases, 0]
         self._aim *= parameters.aim_decay
-        if self._aim < _LEAST_AIM:
+        if self._aim < parameters.least_aim:
             self._aim = parameters.aim
         if self._goal.is_policy:
             total = (self._goal.ceiling_ms - layout.fixed_ms()) / layout.unit_ms
@@ -176,22 +184,6 @@ class LocalSearch:
             held = (layout.capacity[0] - free).min()
             moves.target[layout.memory] = layout.capacity[0] - free - self._aim * held
         moves.measure()
-
-
-def selection_of(space: Space, picks: Ints, step_ms: float) -> Selection:
-    """Makes a `Selection` of picks without the master, sharing `step_ms` among the phases."""
-    ranks = space.ranks
-    shards = (space.pieces * space.span)[picks, None] / ranks.world
-    mean, most = space.mean[picks, :, TIME].mean(axis=1), space.most[picks, :, TIME].min(axis=1)
-    phase_ms: Floats = np.bincount(
-        space.dimensions[picks, TIME].ravel(), (mean * shards).ravel(), space.device
-    ).astype(np.float64)
-    np.maximum.at(phase_ms, space.dimensions[picks, TIME], most)
-    fixed_ms = space.base_ms + space.features.ms @ space.used_by(picks)
-    phase_ms *= max(1.0, float((step_ms - fixed_ms) / max(phase_ms.sum(), 1e-300)))
-    return Selection(
-        picks, np.zeros((len(picks), 0), dtype=np.int64), ranks.host_class, phase_ms, 0.0
-    )
 
 
 def _worth_trying(

@@ -6,8 +6,8 @@ of its candidates satisfies it, so its bound is a proof. docs/solver.md states i
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
-from itertools import pairwise, product
-from typing import Any, NamedTuple
+from itertools import chain, pairwise, product
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,15 +15,19 @@ from ortools.sat.python import cp_model
 from ortools.sat.python.cp_model import LinearExpr
 
 from planner.candidates.rank_rules import regions_of
-from planner.cost.phases import Phase
+from planner.cost.phases import ACTIVITIES, Phase
 from planner.problem.arrays import Bools, Floats, Ints
+from planner.solver.cuts import Cut, rescaled
 from planner.solver.parameters import Parameters
-from planner.solver.pooled import SAFETY, open_classes, shards_by_class
+from planner.solver.pooled import open_classes, shards_by_class
+from planner.solver.selection import Selection
 from planner.solver.shortlist import Bundles
 from planner.solver.space import Space
 
 # The integer units in a step and in the largest memory. Sums over all ranks get `_FINE` times more.
 _UNITS, _FINE = 10**5, 16
+# The step is a multiple of so many units, or CP-SAT would shorten it by one unit at a time.
+_COARSE = 50
 # A bundle spreads over the classes of hosts in so many parts.
 _PARTS = 16
 # `large_shards_stack` rounds sizes down to powers of this.
@@ -32,49 +36,8 @@ _SIZE_RATIO = 1.2
 _NOTABLE_PIECE = 0.2
 # What an objective minimises outweighs its tie-break by this factor.
 _OVER_TIE_BREAK = 500
-
-
-class Selection(NamedTuple):
-    """A candidate for each table and host classes for its pieces: a local search's start."""
-
-    # Each table's candidate, by its index in the space.
-    picks: Ints
-    # By table and class of hosts: how many pieces go there. A row of zeros leaves that open.
-    classes: Ints
-    # Each rank's class.
-    host_class: Ints
-    # The time of each phase, and the step, if the pieces pack as well as the model assumes.
-    phase_ms: Floats
-    step_ms: float
-
-
-class Cut(NamedTuple):
-    """A bin-packing cut, which binds a class of hosts whose ranks have at most `room` left.
-
-    The class's shards must then fit its ranks when sized by row `function` of `rescaled`.
-    """
-
-    # A phase, or None for device memory.
-    dimension: Phase | None
-    # A rank of the class, and the number of its ranks.
-    rank: int
-    ranks: int
-    room: float
-    function: int
-
-
-def rescaled(shares: Floats) -> Floats:
-    """Shards' shares of a rank's room under each of eight dual feasible functions.
-
-    Whatever fits one rank still sums to 1 at most, while large shards count for more: two shards
-    above a half cannot share a rank, nor three above a third (Fekete and Schepers, 2001).
-    """
-    shares = np.minimum(shares, 1) * SAFETY
-    stepped = [np.floor(shares * (most + 1)) / most for most in (1, 2, 3, 4)]
-    ignored = (0.15, 0.25, 0.35, 0.45)
-    return np.array(
-        stepped + [np.where(shares > 1 - s, 1, shares * (shares >= s)) for s in ignored]
-    )
+# Ratios of two times are whole multiples of one over this.
+_RATE = 1024
 
 
 class Master:
@@ -104,8 +67,10 @@ class Master:
             self._room_is_what_wide_pieces_leave,
             self._hot_row_blocks_fit,
             self._largest_piece_fits,
+            self._mean_piece_fits,
             self._large_shards_stack,
             self._shards_pack,
+            self._busy_shards_displace_outputs,
             self._pins_and_groups_fit,
             self._exchanges_reach_every_rank,
         ):
@@ -133,6 +98,7 @@ class Master:
         self._example = first = np.unique(variable, return_index=True)[1]
         self._count = np.where(single, space.counts, 1)[space.menu[first]]
         spread = np.where(single[space.menu[first]], space.pieces[first], _PARTS)
+        self._is_single = single[space.menu[first]]
         self._parts = np.where(self._wide[first] | (len(self._classes) == 1), 1, spread)
         # The variables of each menu that is in no bundle, and of each bundle.
         own = (sorted(variable[a:b].tolist()) for a, b in pairwise(space.edges.tolist()))
@@ -150,7 +116,8 @@ class Master:
         ]
         # CP-SAT branches in this order, so the largest pieces come first.
         self.take: NDArray[Any] = np.empty(len(self._count), dtype=object)
-        for v in np.argsort(-self._largest(self._most.max(axis=(0, 2)) * ~self._wide)).tolist():
+        self._piece_size = self._largest(self._most.max(axis=(0, 2)) * ~self._wide)
+        for v in np.argsort(-self._piece_size).tolist():
             self.take[v] = cp.new_int_var(0, int(self._count[v]), f"take[{names[v]}]")
         self.put = np.repeat(self.take[:, None], len(self._classes), axis=1)
         if len(self._classes) > 1:
@@ -174,10 +141,11 @@ class Master:
         time = self._mean[: space.device].sum(axis=0) * self._shards / ranks.world
         self._mean_time = [time[:, k] for k in self._classes]
         contention = sum(self._total(time[:, k] * space.contention, k) for k in self._classes)
-        self.step = cp.new_int_var(0, most_step, "step")
+        self.step = _COARSE * cp.new_int_var(0, most_step // _COARSE, "step")
         fixed = _dot(space.features.ms / self.ms, self.uses) + int(space.base_ms / self.ms)
-        # A phase's whole units can exceed its true time by one.
-        cp.add(self.step == sum(self.phase_time) - len(space.phases) + fixed + contention)
+        # A phase's whole units can exceed its true time by one, and the step is rounded down.
+        exact = sum(self.phase_time) - len(space.phases) + fixed + contention
+        cp.add(exact < self.step + _COARSE)
 
     def _one_candidate_for_each_table(self) -> None:
         for choices in self._choices:
@@ -192,8 +160,8 @@ class Master:
             for feature in np.flatnonzero(self._needs[choices].any(axis=0)):
                 taken = LinearExpr.sum(list(self.take[choices[self._needs[choices, feature]]]))
                 self.cp.add(taken <= int(self._count[choices[0]]) * self.uses[feature])
-        for rivals in features.exclusive:
-            self.cp.add_at_most_one(self.uses[rivals])
+        for exclusive in features.exclusive:
+            self.cp.add_at_most_one(self.uses[exclusive])
 
     def _every_piece_has_a_class(self) -> None:
         """A world-wide piece lies on all classes. Any other goes to one."""
@@ -241,10 +209,9 @@ class Master:
         stacked = -(-self.space.pieces // self.space.sites) if len(self._classes) == 1 else 1
         present: dict[tuple[int, int], cp_model.IntVar] = {}
         only_one = self._count * self._parts == 1
-        single = self._bundles.single[self.space.menu[self._example]]
         for (d, k), room in self.room.items():
             need = self._largest(self._most[d, :, k] * self._large[d, :, k] * stacked)
-            notable = single & (need >= _NOTABLE_PIECE * _UNITS * (len(self._classes) > 1))
+            notable = self._is_single & (need >= _NOTABLE_PIECE * _UNITS * (len(self._classes) > 1))
             for choices in self._choices:
                 if not len(large := choices[need[choices] > 0]):
                     continue
@@ -256,6 +223,21 @@ class Master:
                         most = int(self._count[v] * self._parts[v])
                         self.cp.add(self.put[v, k] <= most * present[v, k])
                     self.cp.add(int(need[v]) * present[v, k] <= room)
+
+    def _mean_piece_fits(self) -> None:
+        """A phase lasts as long as a table's mean piece, however its pieces spread over classes."""
+        for d, time in enumerate(self.phase_time) if len(self._classes) > 1 else ():
+            sizes = self._most[d] * self._large[d]
+            if not sizes.any():
+                continue
+            left = self.cp.new_int_var(0, time.domain.max(), f"room[{d}]")
+            wide = self._least[d].min(axis=1) * self.space.pieces * self._wide
+            self.cp.add(left + self._taken(wide) <= time)
+            shares = np.transpose([self._largest(one) for one in sizes.T])
+            shares *= (self._is_single / self._count / self._parts)[:, None]
+            for choices in self._choices:
+                if shares[choices].any():
+                    self.cp.add(_dot(shares[choices].ravel(), self.put[choices].ravel()) <= left)
 
     def _large_shards_stack(self) -> None:
         """Of the n shards that have some size or more, one of r ranks gets ceil(n / r)."""
@@ -298,6 +280,53 @@ class Master:
                 packed = self._total(resolution * shares, k)
                 self.cp.add(packed <= resolution * ranks).only_enforce_if(tight)
 
+    def _busy_shards_displace_outputs(self) -> None:
+        """A rank whose lookups a busy shard fills has no time for its share of the outputs.
+
+        Outputs bring lookups with them, at no less than some rate. A shard's other lookups are its
+        excess. A rank with a full share of outputs has `slack` left for that, and any excess beyond
+        the slack displaces outputs to the other ranks.
+        """
+        space, parameters = self.space, self._parameters
+        sent_in = space.dimensions[:, ACTIVITIES.index("outputs")]
+        for (d, k), room in self.room.items():
+            if self._dimensions[d] != Phase("lookups"):
+                continue
+            lookups = self._least[d, :, k] * ~self._covers[:, k]
+            outputs = self._least[sent_in, range(len(lookups)), k] * (lookups > 0)
+            rates = np.zeros(space.device, dtype=np.int64)
+            for phase in np.unique(sent_in[outputs > 0]).tolist():
+                own = (sent_in == phase) & (outputs > 0)
+                rates[phase] = _RATE * (lookups[own] / outputs[own]).min()
+            brought = outputs * rates[sent_in] / _RATE
+            excess = self._largest(lookups - brought) * self._is_single
+            excess[excess < parameters.small_shard * _UNITS / 2] = 0
+            busiest = sorted(self._choices, key=lambda choices: -excess[choices].max())
+            busiest = [one for one in busiest[: parameters.largest_tables] if excess[one].any()]
+            if not busiest:
+                continue
+            slack = self.cp.new_int_var(0, room.domain.max(), f"slack[{k}]")
+            with_outputs = sum(
+                rate * self.room[j, k] for j, rate in enumerate(rates.tolist()) if rate
+            )
+            self.cp.add(_RATE * (room - slack - 1) <= with_outputs)
+            displaced = sum(self._beyond(slack, excess, choices, k) for choices in busiest)
+            load = self._total(brought * self._shards[:, k], k) + displaced
+            self.cp.add(load <= self._sizes[k] * (room - slack))
+
+    def _beyond(
+        self, slack: cp_model.IntVar, sizes: Floats, choices: Ints, host_class: int
+    ) -> cp_model.IntVar:
+        """A variable for the sum, over one menu's shards in a class, of their size over `slack`."""
+        beyond = self.cp.new_int_var(0, 2**36, f"beyond[{choices[0]},{host_class}]")
+        choices = choices[sizes[choices] > 0]
+        shards, tables = self._shards[self._example[choices], host_class], self._count[choices[0]]
+        for n in np.unique(shards).tolist():
+            first_n = sizes[choices] * np.minimum(shards, n) / self._parts[choices]
+            total = _dot(first_n, self.put[choices, host_class])
+            self.cp.add(total - n * int(tables) * slack <= beyond)
+        return beyond
+
     def _pins_and_groups_fit(self) -> None:
         """Pinned and grouped tables fit their few ranks, and tables apart have enough of them."""
         space, ranks = self.space, self.space.ranks
@@ -326,6 +355,16 @@ class Master:
             used = self.cp.new_bool_var(f"exchange[{key}]")
             self.cp.add(shards >= space.ranks.world).only_enforce_if(used)
             self.cp.add(shards == 0).only_enforce_if(~used)
+
+    def near(self, values: Floats) -> cp_model.CpModel:
+        """A copy without the features and the smaller tables' choices whose `values` are 0."""
+        by_size = sorted(self._choices, key=lambda choices: -self._piece_size[choices].max())
+        smaller = (self.put[one].ravel() for one in by_size[self._parameters.largest_tables :])
+        model = self.cp.clone()
+        for variable in chain(self.uses, *smaller):
+            if values[variable.index] < 1e-6:
+                model.get_int_var_from_proto_index(variable.index).domain = cp_model.Domain(0, 0)
+        return model
 
     def types_are_new(self, tried: Iterable[Bools]) -> None:
         """Requires the set of features in use to differ from each set in `tried`."""

@@ -33,7 +33,7 @@ class Moves:
         self._ranks_differ = len(self._space.ranks.class_size) > 1
         # A policy's costs, in units in which a rank's whole step costs 1.
         self._cost = self._space.cost * len(self._ranks)
-        self._stake = np.append(self._space.stake * len(self._ranks), 0)
+        self._move_cost = np.append(self._space.move_cost * len(self._ranks), 0)
         self._away = None if away is None else np.vstack([away, np.zeros_like(away[0])])
 
     def measure(self) -> Floats:
@@ -133,7 +133,7 @@ class Moves:
                 change[~self.sites.is_open(coming, ranks).all(axis=0) | np.isinf(change)] = np.inf
             if self._away is not None:
                 for sign, table in ((1, coming), (-1, leaving)):
-                    change += sign * (self._stake[picks[table]] * self._away[table, ranks]).sum(
+                    change += sign * (self._move_cost[picks[table]] * self._away[table, ranks]).sum(
                         axis=0
                     )
         return change
@@ -164,7 +164,7 @@ class Moves:
         penalty = self.weight[:, None] * (self._penalty(now) - self._penalty(now - held))
         saved = (penalty + self.price[:, None] * held).sum(axis=(0, 2)) + self._cost[picks]
         if self._away is not None:
-            saved += (self._away[tables] * shards).sum(axis=1) * self._stake[picks]
+            saved += (self._away[tables] * shards).sum(axis=1) * self._move_cost[picks]
         span, pieces = space.span[offered], space.pieces[offered]
         is_open = self.sites.is_open(tables[owner, None], self._ranks[None])
         depth = int(np.minimum(pieces, -(-pieces * span // is_open.sum(axis=1).clip(1)) + 1).max())
@@ -224,7 +224,7 @@ class Moves:
             self._engine.charge(calls=8, cells=2 * penalty.size)
         linear = np.where(is_open, (self.price[:, None] * size).sum(axis=0), np.inf)
         if self._away is not None:
-            linear += self._away[tables] * self._stake[candidates, None]
+            linear += self._away[tables] * self._move_cost[candidates, None]
         costs += linear[:, None]
         for wide in {ranks.local, ranks.world} - {1}:
             if (own := span == wide).any():

@@ -58,16 +58,16 @@ def needed_warnings(asked: Variant, solution: Solution) -> Iterator[str]:
 
 def gain_remarks(variant: Variant, fastest: Fastest, engine: Engine) -> Iterator[str]:
     """Says what opt-in choices would gain, if a short search with all of them finds much."""
-    brief, fastest_ms = engine.for_side_search(), fastest.fastest.step_ms
+    brief, fastest_ms = engine.for_side_search(), fastest.fastest.plan.step_ms
     worth_ms = fastest_ms * (1 - _NOTABLE_GAIN)
     too_large = len(set(variant.traits)) > engine.parameters.opt_in_tables
     if brief.out_of_time() or brief.options.search == "cp-sat" or too_large:
         return
-    usual = replace(variant, offloads=any(one.offloaded for one in fastest.best.candidates))
+    usual = replace(variant, offloads=any(one.offloaded for one in fastest.best.plan.candidates))
     try:
         if not _holds_back(usual):
             return
-        best = fastest_plan(usual.fully_opened(), brief, False, cutoff_ms=worth_ms).best
+        best = fastest_plan(usual.fully_opened(), brief, False, cutoff_ms=worth_ms).best.plan
     except (NoPlanError, GaveUpError, TimeLimitError):
         return
     if best.step_ms < worth_ms and (caveats := _opt_in_choices(variant, best)):
@@ -102,6 +102,6 @@ def _opt_in_choices(variant: Variant, solution: Solution) -> dict[str, list[int]
     problem, found = variant.problem, dict[str, list[int]]()
     requests = requests_of(problem, variant.traits, variant.opened)
     for table, (request, chosen) in enumerate(zip(requests, solution.candidates, strict=True)):
-        if caveat := why_withheld(request, problem.cluster, chosen.option):
+        if caveat := why_withheld(request, problem.cluster, chosen.sharding_type, chosen.width):
             found.setdefault(caveat, []).append(table)
     return found

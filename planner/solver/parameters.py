@@ -18,6 +18,8 @@ class Round(NamedTuple):
     by_host: bool = False
     # Whether it avoids the wider half of cached shards, since a cache pads all to its widest.
     narrow_caches: bool = False
+    # Whether it avoids pieces that span a host, since it cannot see them collide with others.
+    no_host_wide: bool = False
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Parameters:
         Round(0.03),
         Round(0.1, narrow_caches=True),
         Round(0.0, by_host=True),
-        Round(0.03, new_types=True),
+        Round(0.03, new_types=True, no_host_wide=True),
         Round(0.25),
         Round(0.03, new_types=True),
         Round(0.05, by_host=True),
@@ -38,23 +40,32 @@ class Parameters:
     least_gain: float = 0.03
     # Beyond 100 tables and ranks together, the search grows with this power of their number.
     growth: float = 0.25
-    # A policy gets the work of a search that could gain this share.
+    # A search under a limit on the step, such as a policy's, counts on this gain at most.
     policy_gain: float = 0.05
     # The share of the effort for a policy's second search, and for trying out opt-in choices.
     side_effort: float = 0.2
     # What opt-in choices would gain is worked out for up to so many distinct tables.
     opt_in_tables: int = 500
+    # The LP is solved again once the best step has fallen to this share of what it was then.
+    stale_prices: float = 0.9
 
     # The master model.
-    # The work of one solve for a selection, and of all solves for a bound.
+    # The work of a solve near the model's linear relaxation. Unless that comes within `close_gap`
+    # of the relaxation, a solve of the whole model follows, with a share of the work.
     master_work: float = 0.12
-    bound_work: float = 0.25
+    close_gap: float = 0.015
+    second_solve: float = 0.6
     # A solve that ends with a wider gap than this has failed. The next gets an easier model.
     failed_gap: float = 0.15
+    # The solves for a bound get bound_work + bound_work_per_gap * the gap so far.
+    bound_work: float = 0.25
+    bound_work_per_gap: float = 2.0
     # How many candidates it is offered, beyond each table's cheapest of every sharding type.
     shortlist: int = 400
     # So many of the largest tables are chosen for one by one, and the others in bundles.
     unbundled_tables: int = 80
+    # So many keep all their choices near the relaxation, and can displace other tables' outputs.
+    largest_tables: int = 20
     # It tells up to so many hosts apart, if it then has half of `bound_variables` at most.
     named_hosts: int = 4
     # With more variables than this it is asked for a bound only while it finds no selection.
@@ -62,7 +73,7 @@ class Parameters:
     # A shard below this share of a step, or of a device, counts only towards the mean load.
     small_shard: float = 0.02
     # For so many of the largest sizes, it counts how many shards one rank must stack.
-    stack_sizes: int = 60
+    stack_sizes: int = 24
 
     # The local search.
     # The iterations of one turn.
@@ -71,9 +82,10 @@ class Parameters:
     neighbourhood: int = 6000
     # It leaves out candidates that cost this share of a rank's step more than the master's choice.
     widest_regret: float = 0.1
-    # It first aims this share below its best plan, and that share shrinks by `aim_decay`.
+    # It aims this share below its best plan. That shrinks by `aim_decay` down to `least_aim`.
     aim: float = 0.01
     aim_decay: float = 0.95
+    least_aim: float = 2e-4
     # Until it has a plan, the time that it allows grows by this share in each iteration, and
     # later by up to ten times as much.
     patience: float = 0.003
@@ -84,6 +96,13 @@ class Parameters:
     # A rank's weight grows by the first factor while it overflows, and else shrinks by the second.
     weight_growth: float = 2.5
     weight_decay: float = 0.9
+    # One rank's weight is at most this, over the number of ranks up to 64, times another's. A far
+    # heavier rank would shed a large piece anywhere.
+    weight_spread: float = 2000.0
+    # Time weights grow no further than that. Those of memory, which must fit, grow by this factor.
+    most_memory_weight: float = 1000.0
+    # Under a policy the LP's prices count this much, so that they only break ties.
+    price_under_policy: float = 0.1
 
     # The exact model's most variables: to solve a job outright, to help a search that finds no
     # plan, and to help the last such search, be exported or run alone.

@@ -6,15 +6,14 @@ At any prices, the cheapest candidates' cost less the worth of all memory bounds
 
 from collections.abc import Hashable
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from ortools.linear_solver.python import model_builder_helper as lp
-from scipy import sparse
 
 from planner.candidates.candidate import DEVICE, TIME
 from planner.problem.arrays import Bools, Floats, Ints
 from planner.solver.engine import Engine
+from planner.solver.linear_program import minimise
 from planner.solver.space import Space
 
 _GROUPS, _MOST_ITERATIONS, _TOLERANCE = 16, 80, 1e-4
@@ -145,21 +144,17 @@ class _Pooled:
         objective = np.concatenate([columns[:, -1] / unit_ms, np.ones(phases), [_OVERFILL_PRICE]])
         upper = np.concatenate([np.zeros(phases * classes), np.ones(2 * classes + groups)])
         lower = np.concatenate([np.full(len(units), -np.inf), np.ones(groups)])
-        model, solver = lp.ModelBuilderHelper(), lp.ModelSolverHelper("glop")
         bounds = np.zeros_like(objective), np.full_like(objective, np.inf)
-        parts: list[Any] = [*bounds, objective, lower, upper, sparse.csr_matrix(matrix)]
-        model.fill_model_from_sparse_data(*parts)
-        solver.set_solver_specific_parameters("use_preprocessing:false")
-        solver.solve(model)
-        if solver.status() != lp.SolveStatus.OPTIMAL:
+        found = minimise(objective, bounds, matrix, (lower, upper), "use_preprocessing:false")
+        if found is None:
             return -np.inf, self.even
-        duals = np.maximum(-solver.dual_values()[: len(units)], 0).reshape(-1, classes)
+        duals = np.maximum(-found.duals[: len(units)], 0).reshape(-1, classes)
         # A phase's prices may sum to 1 whether or not the mix uses it.
         duals[:phases] += np.maximum(1 - duals[:phases].sum(axis=1, keepdims=True), 0) * (
             ranks.class_size / ranks.world
         )
         duals[:phases] /= duals[:phases].sum(axis=1, keepdims=True)
-        return solver.objective_value() * unit_ms, duals * unit_ms / units.reshape(duals.shape)
+        return found.objective * unit_ms, duals * unit_ms / units.reshape(duals.shape)
 
 
 def _with_types(space: Space, cost: Floats) -> Floats:

@@ -79,7 +79,7 @@ def inflated(space: Space, of_time: float, of_memory: float, step_ms: float) -> 
     for index, one in cached:
         padding[index, :, DEVICE] = (widest[one.group] - one.width) * one.costs[0, 0, CACHE_COLUMN]
     # The local search can put shards of one width together, and so avoid part of it.
-    padding[~space.world_wide] *= min(1, 10 * of_time)
+    padding[~(space.world_wide | space.ruled[space.menu])] *= min(1, 10 * of_time)
 
     # Even small pieces leave some memory unused.
     of_step = space.most[..., TIME].sum(axis=-1, keepdims=True) / step_ms

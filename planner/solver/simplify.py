@@ -39,12 +39,12 @@ def with_ties_broken(space: Space, solution: Solution, engine: Engine) -> Soluti
 def cheaper(
     space: Space, solution: Solution, ceiling_ms: float, away: Bools | None, engine: Engine
 ) -> Solution:
-    """Moves each table in turn to the cheapest valid choice, by `Space.cost` and `stake`."""
+    """Moves each table in turn to the cheapest valid choice, by `Space.cost` and `move_cost`."""
     picks = space.picks_of(solution.candidates)
     dearest = -space.least_by_menu(
         np.where(
             np.isin(range(len(space.menu)), picks),
-            -space.cost - space.stake * space.pieces * space.span,
+            -space.cost - space.move_cost * space.pieces * space.span,
             np.inf,
         )
     )
@@ -55,12 +55,12 @@ def cheaper(
     sites, random = Sites(layout, picks), np.random.default_rng(0)
     moves = Moves(layout, sites, np.zeros_like(layout.load), away, engine, random)
     # The costs only choose among sites that have room.
-    moves.weight *= 1e9 * (1 + space.stake.max())
+    moves.weight *= 1e9 * (1 + space.move_cost.max())
     moves.target[layout.phases :] = layout.capacity
 
     def cost_of(table: int) -> float:
         moved = 0 if away is None else away[table] @ layout.shards[:, table]
-        return float(space.cost[layout.picks[table]] + space.stake[layout.picks[table]] * moved)
+        return float(space.cost[layout.picks[table]] + space.move_cost[layout.picks[table]] * moved)
 
     # Tables that are alike, and placed alike, need to fail only once.
     failed, end = (

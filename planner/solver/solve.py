@@ -8,6 +8,7 @@ from constraints.errors import TimeLimitError
 from constraints.warning import Remark
 from planner.cost.calibrated import type_margin
 from planner.problem.options import Policy
+from planner.solver.data_parallel_cost import step_without_data_parallel
 from planner.solver.engine import Engine
 from planner.solver.opt_in import (
     fastest_with_least_opened,
@@ -17,7 +18,6 @@ from planner.solver.opt_in import (
 )
 from planner.solver.policies import by_policy
 from planner.solver.policies.previous_plan import PreviousPlan
-from planner.solver.replica_cost import step_without_replicas
 from planner.solver.search import LOG
 from planner.solver.simplify import with_ties_broken
 from planner.solver.solution import Solution
@@ -32,7 +32,7 @@ class Chosen(NamedTuple):
     fastest_ms: float
     warnings: Sequence[str]
     # Only for a drop-in plan that replicates tables.
-    without_replicas_ms: float | None
+    without_data_parallel_ms: float | None
 
 
 def chosen_plan(
@@ -42,26 +42,27 @@ def chosen_plan(
     variant, fresh = fastest_with_least_opened(asked, engine)
     LOG.debug(
         "the local search changed the type or kernel of %d of %d tables",
-        fresh.best.repaired,
+        fresh.best.plan.repaired,
         len(whole.traits),
     )
-    solution, warnings = fresh.fastest, list[str]()
+    solution, warnings = fresh.fastest.plan, list[str]()
+    fastest_ms = solution.step_ms
     if policy.name != "fastest":
         # Pricing the candidates that a policy adds can run out of time.
         with suppress(TimeLimitError):
-            solution, warnings = by_policy(variant, fresh, policy, previous, engine)
+            solution, warnings = by_policy(variant, fresh.fastest, policy, previous, engine)
         # A side search has an engine of its own, so this one may not have seen the time run out.
         engine.out_of_time()
     else:
-        solution = with_ties_broken(fresh.variant.space, fresh.best, engine)
-        if solution.step_ms > fresh.fastest.step_ms * (1 + _NOTABLE_GAIN):
+        solution = with_ties_broken(fresh.best.variant.space, fresh.best.plan, engine)
+        if solution.step_ms > fastest_ms * (1 + _NOTABLE_GAIN):
             remark = Remark(
-                f"A plan estimated at {fresh.fastest.step_ms:.4g} ms was passed over for a plainer "
+                f"A plan estimated at {fastest_ms:.4g} ms was passed over for a plainer "
                 "one. Given the cost model's error, each further sharding type must gain "
                 f"{type_margin(whole.problem.cluster):.0%}, and offloading more."
             )
             warnings.append(remark)
     engine.report(solution.step_ms, fresh.bound_ms)
     warnings += [*needed_warnings(asked, solution), *gain_remarks(variant, fresh, engine)]
-    without_replicas_ms = step_without_replicas(variant, solution, engine)
-    return Chosen(solution, fresh.bound_ms, fresh.fastest.step_ms, warnings, without_replicas_ms)
+    without_data_parallel_ms = step_without_data_parallel(variant, solution, engine)
+    return Chosen(solution, fresh.bound_ms, fastest_ms, warnings, without_data_parallel_ms)

@@ -21,7 +21,7 @@ from planner.solver.ranks import Ranks, ranks_of
 LEVEL = Phase("outputs")
 _BY_CANDIDATE = (
     *("candidates", "menu", "pieces", "span", "kind", "dimensions", "least", "mean", "most"),
-    *("first", "cost", "stake"),
+    *("first", "cost", "move_cost"),
 )
 
 
@@ -85,7 +85,7 @@ class Space:
     first: Floats
     # What a policy charges for the candidate, and on top for each shard that is not where it was.
     cost: Floats
-    stake: Floats
+    move_cost: Floats
 
     def only(self, kept: Ints | Bools) -> "Space":
         """The same job with fewer candidates."""
@@ -240,7 +240,7 @@ def space_of(menus: Sequence[Menu], traits: Sequence[Traits], cluster: Cluster) 
         most=most,
         first=first,
         cost=np.zeros(len(kind)),
-        stake=np.zeros(len(kind)),
+        move_cost=np.zeros(len(kind)),
     )
 
 

@@ -5,9 +5,9 @@ all variants.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
+from functools import cached_property
 
 from constraints.errors import Conflict
 from constraints.use import use_of
@@ -15,8 +15,8 @@ from constraints.vocabulary import COLUMN_SPLIT_TYPES, PAIRS, SHARDING_TYPES, Sh
 from planner.candidates.candidate import Candidate, Menu
 from planner.candidates.conflicts import evident_conflict
 from planner.candidates.legal import allowed_pairs_of, opened_by, why_opt_in
-from planner.candidates.menus import MenuCache, Opened, drop_equivalent_types, simpler_options
-from planner.cost.calibrated import fixed_ms
+from planner.candidates.menus import MenuCache, Opened
+from planner.candidates.twins import without_twins
 from planner.problem.problem import Problem
 from planner.problem.traits import Traits
 from planner.solver.space import Space, space_of
@@ -67,8 +67,16 @@ class Variant:
     def offloading_too(self) -> "Variant":
         """Adds offloading to a job that fits without, except where a pooling factor is a guess."""
         guessed = {index for index, table in enumerate(self.traits) if table.assumed > 1}
-        keep = partial(_keeping, lambda table, one: not (one.offloaded and table in guessed))
-        return replace(self.narrowed(keep) if guessed else self, offloads=True)
+
+        def narrowing(menus: Sequence[Menu]) -> list[Menu]:
+            return [
+                replace(menu, candidates=[one for one in menu.candidates if not one.offloaded])
+                if menu.tables[0] in guessed
+                else menu
+                for menu in menus
+            ]
+
+        return replace(self.narrowed(narrowing) if guessed else self, offloads=True)
 
     def by_table(self) -> "Variant":
         """Gives each table a menu of its own, in the order of the tables."""
@@ -121,34 +129,10 @@ class Variant:
         }
 
     def _without_twins(self, menus: Sequence[Menu]) -> list[Menu]:
-        """Drops the candidates whose shards a simpler type also gives.
-
-        Where types have fixed costs or phases of their own, only a collection's whole type can go.
-        """
-        problem, cluster = self.problem, self.problem.cluster
+        problem = self.problem
         ruled = bool(self.narrowings) or allowed_pairs_of(problem).used != PAIRS
         ruled |= any(entry.rule.sharding_types for entry in problem.entries)
-        ruled |= any(menu.candidates and menu.rank_rules for menu in menus)
-        plain = [replace(menu) for menu in menus]
-        drop_equivalent_types(plain, cluster, ruled)
-        if problem.objective == "slowest_rank" and cluster.calibration is None:
-            return plain
-
-        def key_of(table: int, candidate: Candidate) -> tuple[Hashable, ShardingType]:
-            return self.traits[table].collection, candidate.sharding_type
-
-        # By collection and type: the types that could each take all of its shards.
-        replacing: dict[Hashable, set[ShardingType]] = {}
-        for menu in menus:
-            offered, table = {one.option for one in menu.candidates}, menu.tables[0]
-            price = cache(partial(fixed_ms, cluster, sequence=self.traits[table].sequence))
-            for one in menu.candidates:
-                if replacing.get(key := key_of(table, one), True):
-                    kinds = (o.sharding_type for o in simpler_options(one, cluster) if o in offered)
-                    others = {kind for kind in kinds if price(kind) <= price(one.sharding_type)}
-                    replacing[key] = replacing.get(key, others) & others
-        replacing |= {key_of(m.tables[0], one): set() for m in plain for one in m.candidates}
-        return _keeping(lambda table, one: not replacing[key_of(table, one)], menus)
+        return without_twins(menus, problem, self.traits, ruled)
 
 
 def split_menus(menus: Sequence[Menu], keep: Callable[[int, Candidate], bool]) -> list[Menu]:
@@ -160,11 +144,3 @@ def split_menus(menus: Sequence[Menu], keep: Callable[[int, Candidate], bool]) -
             alike[tuple(one for one in menu.candidates if keep(table, one))].append(table)
         split += [replace(menu, tables=own, candidates=list(kept)) for kept, own in alike.items()]
     return split
-
-
-def _keeping(keep: Callable[[int, Candidate], bool], menus: Sequence[Menu]) -> list[Menu]:
-    """Filters candidates by `keep`, which sees only the first table of each menu."""
-    return [
-        replace(menu, candidates=[one for one in menu.candidates if keep(menu.tables[0], one)])
-        for menu in menus
-    ]

@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from planner import InputError, Plan, Rule, SolveOptions, Table
+from planner import InputError, Plan, Rule, Table
 from planner.verify import fault_messages
 from support.jobs import gpu, placed, problem_for, quick_plan, sized
 
@@ -95,7 +95,6 @@ def test_a_group_that_must_offload_is_not_undone_by_the_padding_of_its_caches():
         sized(f"t{i}", 10 ** random.uniform(-1.5, 0.3), random.choice([32, 64, 128, 256]))
         for i in range(60)
     ]
-    rules = {"*": Rule(together="a")}
-    result = quick_plan(tables, gpu(16), 4, constraints=rules, options=SolveOptions())
+    result = quick_plan(tables, gpu(16), world_size=4, constraints={"*": Rule(together="a")})
     assert set(result.tables.compute_kernel) == {"fused", "fused_uvm_caching"}
     assert result.gap < 0.25

@@ -108,6 +108,19 @@ def test_two_separate_clashes_give_one_conflict_and_a_fix_for_both():
     assert error.fixes[0] == "Drop the rules 'a', 'b'."
 
 
+@pytest.mark.slow
+def test_a_large_group_that_would_fit_if_it_could_offload_has_a_minimal_conflict():
+    random = Random(0)
+    tables = [
+        sized(f"t{i}", random.uniform(0.05, 0.5), random.choice([32, 64, 128, 256]))
+        for i in range(300)
+    ]
+    rules = {"t1??": Rule(together="a"), "*": "*:fused"}
+    error = error_of(tables=tables, hardware=gpu(), world_size=8, constraints=rules)
+    assert error.minimal
+    assert {"Drop the rule '*'.", "Drop the rule 't1??'."} <= set(map(str, error.fixes))
+
+
 def test_a_glob_that_a_name_overrides_is_not_blamed_for_that_table():
     tables, rules = [sized("a", 20), sized("b", 1)], {"*": "dp", "a": "tw:fused"}
     error = explained(tables=tables, hardware=gpu(16), world_size=2, constraints=rules)

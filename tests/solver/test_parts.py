@@ -18,10 +18,12 @@ from planner.pipeline import solve_problem
 from planner.problem.traits import traits_of
 from planner.solver.engine import Engine
 from planner.solver.goal import Goal
-from planner.solver.local_search import LocalSearch, selection_of
+from planner.solver.local_search import LocalSearch
 from planner.solver.parameters import Parameters
+from planner.solver.policies.stable import renumbered
 from planner.solver.pooled import prices_of
 from planner.solver.search import Search
+from planner.solver.selection import selection_of
 from planner.solver.variant import Variant
 from support.brute_force import EXACT, SLACK, THEMES, cases
 from support.jobs import GIB, gpu, problem_for, sized
@@ -42,7 +44,7 @@ def bounds_of(problem, parameters=UNAIDED):
     search = search_of(problem, parameters)
     pooled_ms = prices_of(search.space, Engine(EXACT, lambda *_: None, parameters)).bound_ms
     search.prove()
-    return pooled_ms, search.found.bound_ms
+    return pooled_ms, search.incumbent.bound_ms
 
 
 def solved(problem, parameters=UNAIDED, options=BRIEF):
@@ -97,6 +99,25 @@ def test_the_master_model_knows_that_a_rank_takes_whole_pieces():
     assert master_ms / pooled_ms == pytest.approx(2 / (5 / 4), rel=1e-3)
 
 
+def test_the_master_model_knows_that_a_busy_rank_cannot_send_its_share_of_the_outputs():
+    tables = [Table(f"t{i}", 10**4, 256, pooling_factors=1) for i in range(14)]
+    tables.append(Table("busy", 10**4, 16, pooling_factors=100))
+    problem = problem_for(tables, gpu(), rules=WHOLE, batch=8192, objective="critical_path")
+    step_ms = solved(problem, Parameters(), EXACT).step_ms
+    assert 0.99 * step_ms < bounds_of(problem)[1] <= step_ms * SLACK
+    assert bounds_of(problem, replace(UNAIDED, largest_tables=0))[1] < 0.9 * step_ms
+
+
+def test_renumbering_hosts_and_ranks_brings_a_plan_back_to_its_old_weights():
+    tables = [sized(f"t{i}", 1 + i / 8) for i in range(16)]
+    search = search_of(problem_for(tables, gpu(), 16, 4, rules=WHOLE))
+    search.run()
+    plan, space = search.incumbent.best, replace(search.space, move_cost=np.ones(16))
+    old = [(3 - start // 4) * 4 + (start + 1) % 4 for (start,) in plan.starts]
+    held = np.eye(16, dtype=bool)[old]
+    assert renumbered(space, plan, held).starts == [(rank,) for rank in old] != plan.starts
+
+
 def test_a_fast_host_cannot_borrow_the_memory_of_a_slow_one():
     tables = [sized(f"t{i}", 1, pooling_factors=100) for i in range(12)]
     hosts = [gpu(2.5, memory_bandwidth="3000GB/s"), gpu(40, memory_bandwidth="300GB/s")]
@@ -115,7 +136,7 @@ def test_naming_the_hosts_proves_that_pieces_do_not_fit_where_all_memory_togethe
 
 
 @pytest.mark.parametrize(("ids", "repairs"), [((5, 3, 2), False), ((6, 2, 2), True)])
-def test_the_local_search_changes_a_type_only_where_it_falls_short_of_the_hope(ids, repairs):
+def test_the_local_search_changes_a_type_only_where_it_falls_short_of_the_master(ids, repairs):
     use = "table_wise|row_wise:fused"
     problem = problem_for(
         busy_tables(*np.multiply(ids, 1e4)), gpu(), use=use, cost_model="torchrec"
@@ -124,12 +145,13 @@ def test_the_local_search_changes_a_type_only_where_it_falls_short_of_the_hope(i
     space, prices = search.space, prices_of(search.space, engine)
     whole = np.flatnonzero([one.sharding_type == "table_wise" for one in space.candidates])
     # What the whole tables would take if they spread evenly.
-    hope_ms = 1.01 * prices.cost[whole].sum()
-    selection = selection_of(space, whole[space.menu_of], hope_ms)._replace(step_ms=hope_ms)
+    expected_ms = 1.01 * prices.cost[whole].sum()
+    selection = selection_of(space, whole[space.menu_of], expected_ms)
+    selection = selection._replace(expected_ms=expected_ms)
     local = LocalSearch(space, prices, selection, Goal(), engine, np.random.default_rng(0))
     for _ in range(3):
-        local.run(UNAIDED.turn, search.found)
-    assert local.best.step_ms < 1.1 * hope_ms
+        local.run(UNAIDED.turn, search.incumbent)
+    assert local.best.step_ms < 1.1 * expected_ms
     assert (local.best.repaired > 0) == repairs
 
 

@@ -17,35 +17,36 @@ from planner.solver.space import Space
 _HARDEST_TABLES = 12
 # Without these, CP-SAT can shorten a sum of phases by one tick at a time.
 TO_OPTIMISE = {"linearization_level": 2, "cut_level": 0, "binary_search_num_conflicts": 20}
+_SECOND_TRY = {"cut_level": 1, "binary_search_num_conflicts": 5}
 
 
 class ExactSolver:
     """Runs the exact model, and records its plans and bounds in the incumbent."""
 
-    def __init__(self, found: Incumbent, goal: Goal, engine: Engine) -> None:
-        self._found, self._goal, self._engine = found, goal, engine
+    def __init__(self, incumbent: Incumbent, goal: Goal, engine: Engine) -> None:
+        self._incumbent, self._goal, self._engine = incumbent, goal, engine
         # A caller that takes any plan has no use for an exact answer.
         self._may_settle, self._fallbacks = engine.options.gap < 0.5, 0
 
     def can_settle(self, space: Space) -> bool:
         """Whether to solve the job exactly: it is small enough, and has not been tried."""
-        wanted = self._may_settle or (self._found.needs_any_plan and not self._fallbacks)
+        wanted = self._may_settle or (self._incumbent.needs_any_plan and not self._fallbacks)
         return wanted and variables_of(space) <= self._engine.parameters.small_model
 
     def settle_if_small(self, space: Space) -> None:
         """Solves a small job exactly: for the shortest step, and then for the goal."""
-        found, work = self._found, self._engine.parameters.model_work
-        if not self.can_settle(space) or found.is_settled(exactly=True):
+        incumbent, work = self._incumbent, self._engine.parameters.model_work
+        if not self.can_settle(space) or incumbent.is_settled(exactly=True):
             return
         self._may_settle, self._fallbacks = False, self._fallbacks or 1
         if not self._goal.is_policy:
             if self._shortest_step(space, work) != cp_model.OPTIMAL:
                 return
-            found.is_optimal = not space.features.margin.any()
-        if not found.is_optimal:
-            model = Model(space, found.cutoff_ms, found.best)
+            incumbent.is_optimal = not space.features.margin.any()
+        if not incumbent.is_optimal:
+            model = Model(space, incumbent.cutoff_ms, incumbent.best)
             self._goal.set_for_model(model)
-            found.is_optimal = self._solve(model, work)[1] == cp_model.OPTIMAL
+            incumbent.is_optimal = self._solve(model, work)[1] == cp_model.OPTIMAL
 
     def fall_back(self, space: Space, at_any_size: bool) -> Solution | None:
         """Looks for any plan, or for a proof that there is none, with twice the work each time."""
@@ -63,17 +64,19 @@ class ExactSolver:
         if not hardest.all() and 0 < variables_of(part) <= most:
             model = Model(part, space.worst_ms, None)
             if self._engine.run(model.cp, work)[1] == cp_model.INFEASIBLE:
-                self._found.raise_bound(math.inf)
-        if variables_of(space) <= most and not self._found.is_settled():
+                self._incumbent.raise_bound(math.inf)
+        if variables_of(space) <= most and not self._incumbent.is_settled():
             self._solve(Model(space, space.worst_ms, None), work)
-        return self._found.best
+        return self._incumbent.best
 
     def _shortest_step(self, space: Space, work: float) -> cp_model.CpSolverStatus:
-        model = Model(space, min(self._found.cutoff_ms, space.worst_ms), self._found.fastest)
+        model = Model(
+            space, min(self._incumbent.cutoff_ms, space.worst_ms), self._incumbent.fastest
+        )
         model.minimise_step()
         solver, status = self._solve(model, work)
         if status in SOLVED:
-            self._found.raise_bound(solver.best_objective_bound * model.tick_ms)
+            self._incumbent.raise_bound(solver.best_objective_bound * model.tick_ms)
         return status
 
     def _solve(
@@ -81,8 +84,12 @@ class ExactSolver:
     ) -> tuple[cp_model.CpSolver, cp_model.CpSolverStatus]:
         settings = TO_OPTIMISE if model.cp.has_objective() else {}
         solver, status = self._engine.run(model.cp, work, **settings)
+        if status == cp_model.FEASIBLE and self._engine.options.gap == 0:
+            # It was asked for a proof. One that stalls is often quick under other settings.
+            self._incumbent.offer(model.solution(solver))
+            solver, status = self._engine.run(model.cp, work, **settings | _SECOND_TRY)
         if status in SOLVED:
-            self._found.offer(model.solution(solver))
+            self._incumbent.offer(model.solution(solver))
         if status == cp_model.INFEASIBLE:
-            self._found.raise_bound(math.inf)
+            self._incumbent.raise_bound(math.inf)
         return solver, status

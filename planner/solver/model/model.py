@@ -126,23 +126,23 @@ class Model:
 
     def _shared_settings(self) -> None:
         """A collection uses one value of its setting at most."""
-        for rivals in self.space.features.exclusive:
-            self.cp.add_at_most_one(self.uses[feature] for feature in rivals)
+        for exclusive in self.space.features.exclusive:
+            self.cp.add_at_most_one(self.uses[feature] for feature in exclusive)
 
     def _together_and_apart(self) -> None:
         """A group lies on one rank or host, and no rank holds two tables of an `apart` label."""
         # A group's possible places exclude each other, as do a label's tables on one rank.
-        rivals: dict[Window | tuple[str, int], dict[int | None, list[PieceCount]]] = defaultdict(
+        exclusive: dict[Window | tuple[str, int], dict[int | None, list[PieceCount]]] = defaultdict(
             lambda: defaultdict(list)
         )
         for piece in self.variables.pieces:
             if rules := piece.candidate.rank_rules:
                 for window in rules.windows:
-                    rivals[window][piece.start // window.size].append(piece)
+                    exclusive[window][piece.start // window.size].append(piece)
                 for label, _ in rules.apart:
                     for rank in range(piece.start, piece.start + piece.candidate.span):
-                        rivals[label, rank][rules.identity].append(piece)
-        for key, sides in rivals.items():
+                        exclusive[label, rank][rules.identity].append(piece)
+        for key, sides in exclusive.items():
             if len(sides) > 1:
                 self.cp.add_at_most_one(
                     self.variables.presence(pieces, f"present[{tuple(key)},{side}]")

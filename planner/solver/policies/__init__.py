@@ -5,7 +5,7 @@ from dataclasses import replace
 from constraints.warning import Remark
 from planner.problem.options import Policy
 from planner.solver.engine import Engine
-from planner.solver.fastest import Fastest
+from planner.solver.fastest import Found
 from planner.solver.policies.headroom import roomiest
 from planner.solver.policies.previous_plan import PreviousPlan
 from planner.solver.policies.simple import simplest
@@ -15,28 +15,26 @@ from planner.solver.variant import Variant
 
 
 def by_policy(
-    whole: Variant, fresh: Fastest, policy: Policy, previous: PreviousPlan | None, engine: Engine
+    whole: Variant, fresh: Found, policy: Policy, previous: PreviousPlan | None, engine: Engine
 ) -> tuple[Solution, list[str]]:
     """The policy's plan among those within its slowdown of `fresh`, and any warnings."""
-    ceiling_ms, start, warnings = fresh.fastest.step_ms * (1 + policy.slowdown), fresh, list[str]()
+    fresh_ms, (start, variant), warnings = fresh.plan.step_ms, fresh, list[str]()
+    ceiling_ms = fresh_ms * (1 + policy.slowdown)
     if previous and policy.keeps_state:
-        start = fastest_keeping_state(whole, fresh, previous, engine)
-    if start.fastest.step_ms > ceiling_ms * FLOAT_SLACK:
-        ceiling_ms = start.fastest.step_ms * (1 + policy.slowdown)
+        start, variant = fastest_keeping_state(whole, fresh, previous, engine)
+    if start.step_ms > ceiling_ms * FLOAT_SLACK:
+        ceiling_ms = start.step_ms * (1 + policy.slowdown)
         remark = Remark(
             "No plan was found that keeps the optimizer state loadable and is within the slowdown "
-            f"of a fresh plan's estimated {fresh.fastest.step_ms:.4g} ms, so this one is within it "
-            f"of the fastest that does ({start.fastest.step_ms:.4g} ms). "
+            f"of a fresh plan's estimated {fresh_ms:.4g} ms, so this one is within it "
+            f"of the fastest that does ({start.step_ms:.4g} ms). "
             "keep_optimizer_state=False lifts that."
         )
         warnings.append(remark)
     # A twin saves no time and seldom memory, but it can save a type or a move.
-    variant = start.fastest_variant
     variant = replace(variant, twins=variant.twins or policy.name != "headroom")
     if previous:
         variant = replace(variant, narrow=variant.narrow or previous.has_narrow_shards)
-        return closest(
-            variant, start.fastest, ceiling_ms, previous, policy.keeps_state, engine
-        ), warnings
+        return closest(variant, start, ceiling_ms, previous, policy.keeps_state, engine), warnings
     search = simplest if policy.name == "simple" else roomiest
-    return search(variant, start.fastest, ceiling_ms, engine), warnings
+    return search(variant, start, ceiling_ms, engine), warnings

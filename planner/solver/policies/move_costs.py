@@ -4,12 +4,11 @@ from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
-from ortools.graph.python import linear_sum_assignment
 from ortools.sat.python.cp_model import LinearExpr
 
 from constraints.vocabulary import SHARDING_TYPES
 from planner.candidates.candidate import Candidate
-from planner.problem.arrays import Ints
+from planner.problem.arrays import Floats, Ints
 from planner.solver.model.model import Model
 from planner.solver.policies.previous_plan import PreviousPlan
 from planner.solver.solution import Starts
@@ -17,6 +16,14 @@ from planner.solver.space import Space
 
 # A moved byte outweighs the tie-breaks: no change of type or kernel, and else a plain type.
 _PER_BYTE = 16
+
+
+def best_assignment(gains: Floats | Ints) -> list[int]:
+    """For each row of a square matrix, a column of its own, such that they gain the most."""
+    # Importing it takes 0.3 s, which only a replan has to pay.
+    from scipy.optimize import linear_sum_assignment
+
+    return list(linear_sum_assignment(gains, maximize=True)[1].tolist())
 
 
 class MoveCosts:
@@ -37,7 +44,7 @@ class MoveCosts:
         return self._costs[key]
 
     def charged(self, space: Space) -> Space:
-        """Sets each candidate's `cost` on its best sites, and the `stake` of a shard on any other.
+        """Sets each candidate's `cost` on its best sites, and a shard's `move_cost` on any other.
 
         The space must have a menu for each table. Moving everything costs about 1.
         """
@@ -46,7 +53,7 @@ class MoveCosts:
         kept = _PER_BYTE * np.array([self.previous.kept_bytes(*p).max(axis=0).sum() for p in pairs])
         everything = max(space.least_by_menu(most).sum(), 1)
         cost = (most - kept) / everything + [self.loses_state(*pair) for pair in pairs]
-        return replace(space, cost=cost, stake=kept / everything / (space.pieces * space.span))
+        return replace(space, cost=cost, move_cost=kept / everything / (space.pieces * space.span))
 
     def most(self, table: int, candidate: Candidate) -> int:
         """A candidate's cost if none of the table's weights are already on its ranks."""
@@ -65,12 +72,7 @@ class MoveCosts:
         kept = self._kept_bytes(table, candidate)[np.array(starts) // candidate.span]
         if len(starts) == 1 or not kept.any():
             return starts
-        solver = linear_sum_assignment.SimpleLinearSumAssignment()
-        pieces, blocks = np.indices(kept.shape).reshape(2, -1)
-        solver.add_arcs_with_cost(blocks, pieces, -(kept // np.gcd.reduce(kept, axis=None)).ravel())
-        if solver.solve() != solver.OPTIMAL:
-            return starts
-        return tuple(starts[solver.right_mate(block)] for block in range(len(starts)))
+        return tuple(starts[piece] for piece in best_assignment(kept.T))
 
     def minimise(self, model: Model) -> None:
         """Sets the objective of a model, which must have a menu for each table."""

@@ -8,13 +8,13 @@ import numpy as np
 
 from constraints.errors import TimeLimitError
 from planner.candidates.candidate import Candidate, Menu
-from planner.problem.arrays import Ints
+from planner.problem.arrays import Bools, Floats, Ints
 from planner.solver.engine import Engine
-from planner.solver.fastest import Fastest, GaveUpError, NoPlanError, fastest_plan
+from planner.solver.fastest import Found, GaveUpError, NoPlanError, fastest_plan
 from planner.solver.goal import Goal
 from planner.solver.master import Master
 from planner.solver.model.model import Model
-from planner.solver.policies.move_costs import MoveCosts
+from planner.solver.policies.move_costs import MoveCosts, best_assignment
 from planner.solver.policies.previous_plan import PreviousPlan
 from planner.solver.search import Search
 from planner.solver.simplify import cheaper, with_caches_fitted
@@ -26,7 +26,8 @@ from planner.solver.variant import Variant, split_menus
 class Stable(Goal):
     def __init__(self, ceiling_ms: float, costs: MoveCosts, world: int, tables: int) -> None:
         super().__init__(ceiling_ms)
-        self._costs, self.away = costs, np.ones((tables, world), dtype=bool)
+        self._costs = costs
+        self.away: Bools = np.ones((tables, world), dtype=bool)
         for table, past in costs.previous.old_placements.items():
             self.away[table, [rank for rank in past.placement.ranks if rank < world]] = False
 
@@ -49,8 +50,8 @@ class Stable(Goal):
 
 
 def fastest_keeping_state(
-    whole: Variant, fresh: Fastest, previous: PreviousPlan, engine: Engine
-) -> Fastest:
+    whole: Variant, fresh: Found, previous: PreviousPlan, engine: Engine
+) -> Found:
     """The fastest plan into which a checkpoint loads, or else the fresh one."""
     # Judged once, on all candidates: a stage or a type that lacks the right one must then fail.
     kept = previous.keepable(replace(whole, narrow=True, twins=True).menus)
@@ -63,10 +64,10 @@ def fastest_keeping_state(
     def loadable(menus: Sequence[Menu]) -> list[Menu]:
         return split_menus(menus, lambda table, candidate: not loses(table, candidate))
 
-    if not any(loses(*one) for one in enumerate(fresh.fastest.candidates)):
-        return fresh._replace(fastest_variant=fresh.fastest_variant.narrowed(loadable))
+    if not any(loses(*one) for one in enumerate(fresh.plan.candidates)):
+        return fresh._replace(variant=fresh.variant.narrowed(loadable))
     with suppress(NoPlanError, GaveUpError, TimeLimitError):
-        return fastest_plan(whole.narrowed(loadable), engine, until_proven=False)
+        return fastest_plan(whole.narrowed(loadable), engine, until_proven=False).fastest
     return fresh
 
 
@@ -88,14 +89,38 @@ def closest(
     goal = Stable(ceiling_ms, costs, space.ranks.world, tables)
     search = Search(space, engine, goal, fastest)
     search.start_with(*_as_before(search.space, fastest, previous), ceiling_ms)
-    search.start_from(fastest)
+    search.start_from(renumbered(space, fastest, ~goal.away))
     search.run()
-    best = search.found.best or fastest
+    best = search.incumbent.best or fastest
     best = min(best, cheaper(space, best, ceiling_ms, goal.away, engine), key=goal.score)
     changed = [t for t, one in enumerate(best.candidates) if not previous.is_as_before(t, one)]
     best = with_caches_fitted(space, best, changed)
     ordered = [costs.in_best_order(t, best.candidates[t], best.starts[t]) for t in range(tables)]
     return best._replace(starts=ordered)
+
+
+def renumbered(space: Space, plan: Solution, held: Bools) -> Solution:
+    """The plan with alike hosts, and each host's ranks, swapped to bring shards near old weights.
+
+    `held` says, by table and rank, where those weights are. The result may break a pin.
+    """
+    local, tables = space.ranks.local, len(held)
+    worth: Floats = np.zeros(held.shape)
+    for table, pick in enumerate(space.picks_of(plan.candidates).tolist()):
+        np.add.at(worth[table], list(plan.ranks(table)), space.move_cost[pick])
+    worth, held = worth.reshape(tables, -1, local), held.reshape(tables, -1, local)
+    kinds = space.ranks.host_class[::local]
+    kept = np.where(kinds[:, None] == kinds, worth.sum(axis=2).T @ held.any(axis=2), -np.inf)
+    rank_of = [
+        new * local + rank
+        for host, new in enumerate(best_assignment(kept))
+        for rank in best_assignment(worth[:, host].T @ held[:, new])
+    ]
+    starts = [
+        tuple(rank_of[start] // one.span * one.span for start in own)
+        for one, own in zip(plan.candidates, plan.starts, strict=True)
+    ]
+    return plan._replace(starts=starts)
 
 
 def _as_before(

@@ -12,7 +12,7 @@ from planner.solver.variant import Variant, split_menus
 _MOST_SLOWDOWN = 1000
 
 
-def step_without_replicas(variant: Variant, chosen: Solution, engine: Engine) -> float | None:
+def step_without_data_parallel(variant: Variant, chosen: Solution, engine: Engine) -> float | None:
     """The step of the best plan without data_parallel that a short search finds, or None.
 
     Only a drop-in plan that replicates tables has to state it, so no other is searched for.
@@ -26,6 +26,6 @@ def step_without_replicas(variant: Variant, chosen: Solution, engine: Engine) ->
     sharded = replace(sharded, offloads=any(one.offloaded for one in chosen.candidates))
     try:
         cutoff_ms = chosen.step_ms * _MOST_SLOWDOWN
-        return fastest_plan(sharded, engine.for_side_search(), False, cutoff_ms).best.step_ms
+        return fastest_plan(sharded, engine.for_side_search(), False, cutoff_ms).best.plan.step_ms
     except (NoPlanError, GaveUpError, TimeLimitError):
         return None
