@@ -80,7 +80,6 @@ PAIRS: Final[tuple[Pair, ...]] = tuple(
     if kind in KERNEL[kernel].sharding_types
 )
 OPTIMIZERS: Final[tuple[Optimizer, ...]] = get_args(Optimizer)
-PIPELINES: Final[tuple[Pipeline, ...]] = get_args(Pipeline)
 
 WORLD_WIDE_TYPES: Final = ("row_wise", "data_parallel")
 HOST_WIDE_TYPES: Final = ("table_row_wise", "grid_shard")

@@ -98,10 +98,8 @@ class _Choice:
 
         First plans get half of the time to `end`. Until there is one, they may run to `deadline`.
         """
-        first_plan_only, halfway = (
-            self._options.model_copy(update={"gap": ANY_GAP}),
-            _halfway_to(end),
-        )
+        first_plan_only = self._options.model_copy(update={"gap": ANY_GAP})
+        halfway = _halfway_to(end)
         for index in range(len(self._groups)):
             self._try(index, first_plan_only, halfway if self.best() else deadline)
         least = math.inf

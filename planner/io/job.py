@@ -18,9 +18,7 @@ from constraints.matching import as_rule
 from constraints.rule import Role, Rule, fields_with
 from constraints.schema import ByName, Count, Frozen, respelt_optimizer
 from constraints.use import read_use
-from constraints.vocabulary import (
-    Optimizer,
-)
+from constraints.vocabulary import Optimizer
 from hardware_profiles.catalogue import AUTO, find_profile, path_from, profile_of
 from hardware_profiles.profile import Profile
 from hardware_profiles.units import parse_size

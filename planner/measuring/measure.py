@@ -117,9 +117,8 @@ class _Task:
         tables = memory.weights + memory.optimizer + memory.cache
         peaks = memory.device if device == "cuda" else tables + memory.buffers
         estimates = zip(usage.by_rank(tables), usage.by_rank(peaks), trial.memory(), strict=True)
-        core_warnings = ranks.gathered(machine.core_warnings(len(ranks.ranks_on_machine), device))[
-            0
-        ]
+        on_machine = len(ranks.ranks_on_machine)
+        core_warnings = ranks.gathered(machine.core_warnings(on_machine, device))[0]
         return Measurement(
             device=device,
             batch_size=problem.batch_size,

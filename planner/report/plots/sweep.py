@@ -82,9 +82,9 @@ def plot_sweep(points: pd.DataFrame, axes: Sequence[str], y: str, x: str | None,
 
 def _label_ticks(ax: Axes, labels: list[str], numeric: bool) -> None:
     """Labels the x axis. Where labels would collide, it thins numbers and slants names."""
-    core_warnings = -(-len(labels) * (max(map(len, labels)) + 2) // _MOST_TICK_CHARACTERS)
-    step = core_warnings if numeric else 1
-    slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if core_warnings > step else {}
+    crowding = -(-len(labels) * (max(map(len, labels)) + 2) // _MOST_TICK_CHARACTERS)
+    step = crowding if numeric else 1
+    slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if crowding > step else {}
     ax.set_xticks(range(0, len(labels), step), labels[::step], **slant, **lettering_for(labels))
     ax.set_xlim(-0.4, len(labels) - 0.6)
 

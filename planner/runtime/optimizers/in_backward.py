@@ -103,9 +103,9 @@ class InBackwardOptimizer(KeyedOptimizerWrapper):
             lookups = kernel.collection._lookups
             if isinstance(lookups[kernel.lookup], DistributedDataParallel):
                 lookups[kernel.lookup] = lookups[kernel.lookup].module
-            if isinstance(sharding := kernel.module.forward, _SteppingLookup):
+            if isinstance(earlier := kernel.module.forward, _SteppingLookup):
                 # A fused table's state also outlives the optimizer that was made for it.
-                rule.state.update(sharding.states())
+                rule.state.update(earlier.states())
             self._lookups.append(_SteppingLookup(kernel, rule, self._in_effect))
             kernel.module.forward = self._lookups[-1]
 

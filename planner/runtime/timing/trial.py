@@ -168,8 +168,8 @@ def _table_bytes(sharded: Any, optimizer: Any) -> int:
                 weights = [weight for weight in module._parameters.values() if weight is not None]
                 tensors += [*weights, *(w.grad for w in weights), *module._buffers.values()]
     for _, one in optimizer.optimizers:
-        replicas = getattr(one, "_optimizer", None)
-        for state in replicas.state.values() if replicas else ():
+        wrapped = getattr(one, "_optimizer", None)
+        for state in wrapped.state.values() if wrapped else ():
             tensors += state.values()
     storages = [tensor.untyped_storage() for tensor in tensors if isinstance(tensor, torch.Tensor)]
     held = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
