@@ -26,6 +26,7 @@ from planner.io.planner_log import log_in
 from planner.io.statistics_json import recorded_of
 from planner.io.tables import read_tables_file, read_tables_frame
 from planner.problem.build import Inventory, Origins, problem_of
+from planner.problem.hardware_limits import mode_objection
 from planner.problem.options import Policy, SolveOptions, policy_of, slowdown_warnings
 from planner.problem.problem import Cluster, Entry, Problem, Reserve, matcher_of
 from planner.problem.replicas import ReplicaRequest, replica_request
@@ -143,11 +144,8 @@ class Arguments(Settings):
         for field in ("optimizer", "pipeline", "variable_batch"):
             if getattr(self, field):
                 raise InputError(f"{field} is for training, and this is inference. Leave it out.")
-        if cluster.world_size > cluster.host_ranks:
-            raise InputError(
-                f"In inference one process drives every device, and {cluster.world_size} do not "
-                f"fit a host of {cluster.host_ranks}. Use fewer, or raise local_world_size."
-            )
+        if objection := mode_objection(cluster, name):
+            raise InputError(objection)
         return "inference"
 
     def replica_request(self) -> ReplicaRequest | None:

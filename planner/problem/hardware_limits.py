@@ -10,7 +10,7 @@ from constraints.files.locations import place_of
 from constraints.matching import KeyedRule, described_key
 from constraints.rule import Rule, fields_set
 from constraints.use import Use, pairs_among, read_use, spelt_out
-from constraints.vocabulary import runs_on
+from constraints.vocabulary import Mode, runs_on
 from hardware_profiles.supported import Limits
 from planner.problem.problem import Cluster, Problem
 
@@ -76,16 +76,35 @@ def limit_faults(problem: Problem) -> list[str]:
     return list(dict.fromkeys(faults))
 
 
-def _beyond(problem: Problem, limits: Limits) -> Iterator[str]:
-    cluster = problem.cluster
-    for name, value in (
-        ("hosts", cluster.hosts),
-        ("world_size", cluster.world_size),
-        ("batch_size", problem.batch_size),
-        ("tables", len(problem.entries)),
-    ):
+def mode_objection(cluster: Cluster, mode: Mode) -> str | None:
+    """Why a job in this mode cannot use all of the cluster's ranks, or None if it can."""
+    if mode == "training" or cluster.world_size <= cluster.host_ranks:
+        return None
+    return (
+        f"In inference one process drives every device, and {cluster.world_size} do not "
+        f"fit a host of {cluster.host_ranks}. Use fewer, or raise local_world_size."
+    )
+
+
+def size_is_allowed(cluster: Cluster, mode: Mode) -> bool:
+    """Whether `plan()` accepts the cluster's numbers of ranks and hosts for a job in this mode."""
+    faults = (fault for one in cluster.supported for fault in _size_faults(cluster, one.limits))
+    return not (mode_objection(cluster, mode) or any(faults))
+
+
+def _size_faults(cluster: Cluster, limits: Limits) -> Iterator[str]:
+    return _count_faults(limits, hosts=cluster.hosts, world_size=cluster.world_size)
+
+
+def _count_faults(limits: Limits, **counts: int) -> Iterator[str]:
+    for name, value in counts.items():
         if not getattr(limits, name).admits(value):
             yield f"{name} of {getattr(limits, name)}, and the job has {value:,}."
+
+
+def _beyond(problem: Problem, limits: Limits) -> Iterator[str]:
+    yield from _size_faults(problem.cluster, limits)
+    yield from _count_faults(limits, batch_size=problem.batch_size, tables=len(problem.entries))
     offenders = defaultdict(list)
     characters = limits.name_characters
     odd = characters and re.compile(f"[^{_as_class(characters)}]")

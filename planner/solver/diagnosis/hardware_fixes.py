@@ -7,6 +7,7 @@ from constraints.errors import Fix
 from hardware_profiles.profile import MOST_BYTES
 from hardware_profiles.units import format_size
 from planner.problem.build import Origins
+from planner.problem.hardware_limits import size_is_allowed
 from planner.problem.problem import MOST_RANKS, Cluster, Problem, Reserve, one_if_equal
 from planner.problem.reserve import compute_memory, with_reserve
 from planner.solver.diagnosis.trials import Trials
@@ -65,20 +66,16 @@ def _more_ranks(problem: Problem, origins: Origins, trials: Trials) -> Iterator[
     local = cluster.local_world_size
     if hardware and not isinstance(hardware, list) and cluster.host_ranks == cluster.world_size:
         local = max(local, hardware.devices_per_host)
-    limits = [supported.limits for supported in cluster.supported]
-    worlds = [
-        world
-        for world in range(
-            cluster.world_size + 1, min(MOST_RANKS, _MOST_GROWTH * cluster.world_size) + 1
-        )
-        if (world <= local or (world % local == 0 and problem.mode == "training"))
-        and all(
-            one.world_size.admits(world) and one.hosts.admits(-(-world // local)) for one in limits
-        )
-    ]
+    most = min(MOST_RANKS, _MOST_GROWTH * cluster.world_size)
+    larger = {
+        world: _grown(cluster, world, min(world, local))
+        for world in range(cluster.world_size + 1, most + 1)
+        if world <= local or world % local == 0
+    }
+    worlds = [world for world, one in larger.items() if size_is_allowed(one, problem.mode)]
 
     def grown(world: int) -> Problem:
-        return with_reserve(problem, origins.reserve, _grown(cluster, world, min(world, local)))
+        return with_reserve(problem, origins.reserve, larger[world])
 
     if world := _first_that_works(worlds, grown, trials, gallop=True):
         local //= cluster.pod_size
