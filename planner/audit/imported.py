@@ -9,7 +9,7 @@ from constraints.rule import NO_RULE
 from planner.inputs.arguments import Arguments
 from planner.problem.options import SolveOptions
 from planner.problem.problem import Problem, Sharder
-from planner.problem.replicas import of_one_group, refuse_unreplicable, replications_of
+from planner.problem.replicas import of_one_group, replications_of
 from planner.problem.result import Placement, Result
 from planner.problem.traits import traits_of
 from planner.runtime.stock.importing import Decision, Key, decisions_of
@@ -26,8 +26,6 @@ def audited(sharding_plan: Any, job: Arguments) -> Result:
     prepared = job.prepared()
     problem = prepared.problem
     if request := prepared.replicas:
-        if problem.inference:
-            refuse_unreplicable(problem)
         if request.replicas is None:
             raise InputError("replicas must be the number that the plan runs with, and not 'auto'.")
         # The default of DMPCollection.

@@ -141,8 +141,9 @@ class Arguments(Settings):
                 "mode 'inference' needs a quantised model. Call torchrec's "
                 "quantize_inference_model() first, which also takes tables on the meta device."
             )
-        for field in ("optimizer", "pipeline", "variable_batch"):
-            if getattr(self, field):
+        given = vars(self) | {"replicas": self.replica_request()}
+        for field in ("optimizer", "pipeline", "variable_batch", "replicas"):
+            if given[field]:
                 raise InputError(f"{field} is for training, and this is inference. Leave it out.")
         if objection := mode_objection(cluster, name):
             raise InputError(objection)

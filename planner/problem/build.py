@@ -200,10 +200,11 @@ def problem_of(
     # Calibrations are fitted to training steps.
     if cost_model == "torchrec" or mode == "inference":
         cluster = cluster.model_copy(update={"calibration": None})
-    inventory.warnings += map(Remark, _calibration_warnings(cluster))
-    if cost_model == "auto" and mode == "training":
-        filled = with_defaults(cluster.calibration, cluster.device, cluster.hosts)
-        cluster = cluster.model_copy(update={"calibration": filled})
+    else:
+        inventory.warnings += map(Remark, _calibration_warnings(cluster))
+        if cost_model == "auto":
+            filled = with_defaults(cluster.calibration, cluster.device, cluster.hosts)
+            cluster = cluster.model_copy(update={"calibration": filled})
     if ignored := {name for rule in (constraints or {}).values() for name in ignored_fields(rule)}:
         inventory.warnings.append(
             f"These fields of the constraints are unknown to shardplan, and are ignored: "

@@ -54,7 +54,7 @@ def groupings_of(problem: Problem, request: ReplicaRequest | None) -> list[Probl
     """The problem of one group, for each way to group the ranks of the whole job's `problem`."""
     if request is None:
         return [problem]
-    refuse_unreplicable(problem)
+    _refuse_unreplicable(problem)
     groups = [problem] if request.replicas is None else []
     return groups + [of_one_group(problem, one) for one in replications_of(problem, request)]
 
@@ -87,9 +87,7 @@ def replications_of(problem: Problem, request: ReplicaRequest) -> list[Replicati
     return asked
 
 
-def refuse_unreplicable(problem: Problem) -> None:
-    if problem.inference:
-        raise InputError("replicas is for training, and this is inference. Leave it out.")
+def _refuse_unreplicable(problem: Problem) -> None:
     if problem.cluster.device != "cuda":
         raise InputError(
             f"replicas needs torchrec's DMPCollection, which does not run on "

@@ -19,14 +19,14 @@ def collection_faults(
     tables: Sequence[Placed], cluster: Cluster, on_cpu: bool
 ) -> Iterator[tuple[str | None, str]]:
     """Yields each fault's table, or None if several cause it together, and its message."""
-    trains = not tables[0].traits.inference
-    if trains:
-        yield from _mean_pooling_faults(tables)
-    yield from ((None, text) for text in _sequence_width_faults(tables))
-    if trains and on_cpu:
+    if tables[0].traits.inference:
+        yield from _sequence_width_faults(tables)
+        return
+    yield from _mean_pooling_faults(tables)
+    yield from _sequence_width_faults(tables)
+    if on_cpu:
         yield from _empty_shard_faults(tables, cluster)
-    if trains:
-        yield from ((None, text) for text in _output_dtype_faults(tables, cluster))
+    yield from _output_dtype_faults(tables, cluster)
 
 
 def shared_output_faults(tables: Sequence[Placed]) -> Iterator[str]:
@@ -67,22 +67,21 @@ def _mean_pooling_faults(tables: Sequence[Placed]) -> Iterator[tuple[str, str]]:
         or any("@" in f or (uses[f] > 1 and not t.traits.mean) for f in feature_names(t.entry))
     ]
     if harmed:
-        yield (
-            culprit,
-            (
-                f"{culprit!r} is mean-pooled and split by rows, so torchrec would compute "
-                f"wrong outputs for {some_of(harmed)} in the same collection."
-            ),
+        text = (
+            f"{culprit!r} is mean-pooled and split by rows, so torchrec would compute "
+            f"wrong outputs for {some_of(harmed)} in the same collection."
         )
+        yield culprit, text
 
 
-def _sequence_width_faults(tables: Sequence[Placed]) -> Iterator[str]:
+def _sequence_width_faults(tables: Sequence[Placed]) -> Iterator[tuple[None, str]]:
     split = [t for t in tables if t.traits.sequence and t.placement.sharding_type == "column_wise"]
     if len({width for t in split for width in t.widths}) > 1:
-        yield (
+        text = (
             f"The column_wise tables {some_of([t.entry.label for t in split])} of one "
             "EmbeddingCollection have shards of differing widths, which corrupts memory."
         )
+        yield None, text
 
 
 def _empty_shard_faults(tables: Sequence[Placed], cluster: Cluster) -> Iterator[tuple[str, str]]:
@@ -124,7 +123,7 @@ def _empty_shard_faults(tables: Sequence[Placed], cluster: Cluster) -> Iterator[
         )
 
 
-def _output_dtype_faults(tables: Sequence[Placed], cluster: Cluster) -> Iterator[str]:
+def _output_dtype_faults(tables: Sequence[Placed], cluster: Cluster) -> Iterator[tuple[None, str]]:
     reached: dict[str, set[int]] = defaultdict(set)
     for _, table, placement, _ in tables:
         narrow = table.output_dtype != "fp32" and not table.has_codec
@@ -133,7 +132,8 @@ def _output_dtype_faults(tables: Sequence[Placed], cluster: Cluster) -> Iterator
     mixed = len({t.traits.output_dtype for t in tables}) > 1
     for kind, ranks in reached.items():
         if mixed or len(ranks) < cluster.world_size:
-            yield (
+            text = (
                 f"The {kind} tables of the collection with {tables[0].entry.label!r} must give "
                 "every rank a shard of the same output_dtype, or their all-to-all crashes."
             )
+            yield None, text
