@@ -28,7 +28,7 @@ _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "device_bytes": ("estimated memory of all devices", format_size),
     "host_bytes": ("estimated memory of all hosts", format_size),
     "shards_without_replicas": ("shards", "{:,}".format),
-    "replicated_tables": ("tables with a replica on every rank", "{:,}".format),
+    "replicated_tables": ("tables with a copy on every rank", "{:,}".format),
     "faults": ("faults", lambda faults: f"{len(faults):,}"),
     "planning_seconds": ("measured planning time", "{:,.3f} s".format),
 }

@@ -11,9 +11,10 @@ from constraints.use import pairs_among
 from constraints.vocabulary import PAIRS
 from planner.problem.problem import Entry, Problem
 
-ZERO_RATE = "the dense optimizer trains a replica that a learning rate of 0 should freeze"
+ZERO_RATE = "the dense optimizer trains a data_parallel table despite its learning rate of 0"
 # torchrec's planner makes no narrower column shards unless min_partition asks for them.
 _STOCK_NARROWEST = 128
+_FP16_UPDATES = "an fp16 data_parallel table rounds its updates to nearest, and loses small ones"
 _SAME_SEED = "ranks that share a seed start the column shards of a table as copies of each other"
 _OWN_INIT = "a table's own init_fn runs on each shard, and sees the shard's shape"
 _NODE_GROUP = "DMPCollection drops the row shards of a host that lie beyond its node_group_size"
@@ -45,7 +46,7 @@ def hazards_of(
     if kernel_params.get("learning_rate") == 0:
         data_parallel = ZERO_RATE
     elif table.dtype == "fp16":
-        data_parallel = "an fp16 replica rounds its updates to nearest, and so loses the small ones"
+        data_parallel = _FP16_UPDATES
     size = table.num_embeddings * table.embedding_dim * bytes_per_weight
     return Hazards(
         column_shards=_OWN_INIT if entry.own_init else _SAME_SEED,

@@ -132,7 +132,7 @@ def _dominant_table(result: Result, rank: int, shares: Floats) -> tuple[str, str
     here, count = placement.ranks.count(rank), len(placement.ranks)
     part = f"{here} of its {count} shards" if count > 1 else "whole"
     if placement.sharding_type == "data_parallel":
-        part = "a replica"
+        part = "a copy"
     share = f"{shares[index]:.0%}" if shares[index] >= 0.01 else "under 1%"
     return name, share, f"{choice_of(placement)}, {part}"
 

@@ -19,7 +19,7 @@ def drop_in_warnings(
 ) -> Iterator[str]:
     """One warning for data_parallel tables, and one for each way shards initialise wrongly.
 
-    `without_data_parallel_ms` is the step of a plan that replicates no table, if one was found.
+    `without_data_parallel_ms` is the step of a plan without such tables, if one was found.
     """
     if replicated := _replicated(problem, traits, placements):
         yield " ".join(_of_data_parallel(replicated, without_data_parallel_ms, step_ms))
@@ -34,7 +34,7 @@ def export_warnings(problem: Problem, placements: Sequence[Placement]) -> Iterat
     for hazard, labels in _replicated(problem, traits, placements).items():
         if hazard:
             yield (
-                f"These tables are replicated, although {hazard}: {some_of(labels)}. "
+                f"These tables are data_parallel, although {hazard}: {some_of(labels)}. "
                 "Plan.make_optimizer() prevents that."
             )
     yield from _of_splits(problem, traits, placements)
@@ -73,7 +73,7 @@ def _of_data_parallel(
 ) -> Iterator[str]:
     labels = [label for group in by_hazard.values() for label in group]
     yield (
-        f"The plan replicates {some_of(labels)} as data_parallel. The fused optimizer does not "
+        f"The plan makes {some_of(labels)} data_parallel. The fused optimizer does not "
         "update such tables: your dense optimizer must, by its own rule and learning rate, and it "
         "holds their state in a checkpoint. Unlike fused tables, they follow gradient "
         "accumulation, clipping and a GradScaler, and ignore set_gradient_division(False)."
@@ -81,7 +81,7 @@ def _of_data_parallel(
     for hazard, group in by_hazard.items():
         if hazard:
             yield f"Nothing else is allowed for {some_of(group)}, although {hazard}."
-    forbidding = "To forbid replicas, leave data_parallel out of use, as use='*:fused*' does."
+    forbidding = "To forbid such tables, leave data_parallel out of use, as use='*:fused*' does."
     if without_ms is None:
         yield f"{forbidding} A short search found no such plan, so check your constraints too."
     else:

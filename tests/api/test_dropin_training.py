@@ -134,7 +134,7 @@ def test_a_table_that_replicas_would_harm_is_replicated_only_if_nothing_else_is_
         replica(entry.table) if entry.table.name == "s0" else placement
         for entry, placement in zip(problem.entries, placements, strict=True)
     ]
-    assert ["replica" in fault for fault in fault_messages(problem, edited)] == [True]
+    assert ["data_parallel table" in fault for fault in fault_messages(problem, edited)] == [True]
 
     demanded = swapped(model, sharders, constraints={"s0": "data_parallel"})
     (warning,) = said(demanded, "Nothing else is allowed for 'ebc.s0', although")
@@ -156,7 +156,7 @@ def test_one_warning_says_how_replicas_differ_how_to_forbid_them_and_what_that_c
 def test_a_saved_plan_keeps_to_the_same_choices():
     found = swapped(HARMED["fp16"]()[0])
     assert Plan.from_json(found.to_json()) == found
-    assert "fp16 replica" in str(found.explain("s0"))
+    assert "fp16 data_parallel table" in " ".join(str(found.explain("s0")).split())
 
 
 def distinct_columns():

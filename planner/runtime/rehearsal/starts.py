@@ -31,7 +31,7 @@ def start_fault(index: int, first: torch.Tensor, shards: Sequence[Shard]) -> str
     by_place: dict[tuple[int, int], Floats] = {}
     for top, left, held in shards:
         if held.size and not np.array_equal(by_place.setdefault((top, left), held), held):
-            return "Its replicas started with different weights"
+            return "Its copies started with different weights"
     for (top, left), held in by_place.items():
         wanted = first.numpy()[top : top + held.shape[0], left : left + held.shape[1]]
         if _copies(index) and not np.array_equal(held, wanted):
