@@ -1,4 +1,4 @@
-"""Drops twins: candidates whose shards a simpler sharding type gives too, or plainly betters."""
+"""Drops twins: candidates whose shards a simpler sharding type gives too, at no higher cost."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace

@@ -177,9 +177,12 @@ def proven_limits(whole: Variant, engine: Engine) -> list[Conflict]:
     def conflict_of(usual: Variant) -> Conflict | None:
         widest = replace(usual, narrow=True, twins=True)
         # The usual candidates are quicker to price, and most jobs need no others.
-        first = widest if usual.evident_conflict() else usual
-        if conflict := first.evident_conflict():
+        if not usual.evident_conflict():
+            first = usual
+        elif conflict := widest.evident_conflict():
             return conflict
+        else:
+            first = widest
         if Search(first.space, engine).finds_plan_at_once():
             return None
         search = Search(widest.space, engine)

@@ -35,8 +35,11 @@ def minimise(
     return Optimum(solver.objective_value(), values, duals)
 
 
-def solve_relaxation(model: cp_model.CpModel) -> tuple[Floats, float] | None:
-    """The variables' values and the objective, under the unconditional linear constraints alone."""
+def solve_relaxation(model: cp_model.CpModel, work: float) -> tuple[Floats, float] | None:
+    """The variables' values and the objective, under the unconditional linear constraints alone.
+
+    It is None if there are none, or if finding them takes over `work` deterministic seconds.
+    """
     proto = model.proto
     rows = [c.linear for c in proto.constraints if c.has_linear() and not c.enforcement_literal]
     weights, variables = [w for r in rows for w in r.coeffs], [v for r in rows for v in r.vars]
@@ -46,7 +49,7 @@ def solve_relaxation(model: cp_model.CpModel) -> tuple[Floats, float] | None:
     )
     objective = np.bincount(proto.objective.vars, proto.objective.coeffs, len(proto.variables))
     scale = np.abs(objective).max()
-    glop = "use_dual_simplex:true change_status_to_imprecise:false"
+    glop = f"use_dual_simplex:true change_status_to_imprecise:false max_deterministic_time:{work}"
     found = minimise(objective / scale, _ends(proto.variables), matrix, _ends(rows), glop)
     return (found.values, found.objective * scale) if found else None
 

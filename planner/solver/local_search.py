@@ -56,7 +56,7 @@ class LocalSearch:
         moves.target[: layout.phases, :] = (
             selection.phase_ms[layout.dimensions[: layout.phases], None] / layout.unit_ms
         )
-        # Where any plan will do, only memory and the rules matter.
+        # The wider the gap that will do, the less time matters beside memory and the rules.
         moves.target /= max(1 - engine.options.gap, 1e-3)
         moves.target[layout.phases :] = layout.capacity
         self._place_all(picks, selection, starts)

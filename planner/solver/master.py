@@ -36,7 +36,7 @@ _SIZE_RATIO = 1.2
 _NOTABLE_PIECE = 0.2
 # What an objective minimises outweighs its tie-break by this factor.
 _OVER_TIE_BREAK = 500
-# Ratios of two times are whole multiples of one over this.
+# Ratios of two times are whole multiples of one over this, and no larger than it.
 _RATE = 1024
 
 
@@ -97,8 +97,8 @@ class Master:
         self._tables = np.where(single, 1, space.counts)[space.menu]
         self._example = first = np.unique(variable, return_index=True)[1]
         self._count = np.where(single, space.counts, 1)[space.menu[first]]
-        spread = np.where(single[space.menu[first]], space.pieces[first], _PARTS)
         self._is_single = single[space.menu[first]]
+        spread = np.where(self._is_single, space.pieces[first], _PARTS)
         self._parts = np.where(self._wide[first] | (len(self._classes) == 1), 1, spread)
         # The variables of each menu that is in no bundle, and of each bundle.
         own = (sorted(variable[a:b].tolist()) for a, b in pairwise(space.edges.tolist()))
@@ -172,7 +172,7 @@ class Master:
         """A class's mean rank is within each phase's time, and the class within its memory."""
         space, ranks = self.space, self.space.ranks
         for d, k in product(range(space.device + 2), self._classes):
-            size, limit = int(ranks.class_size[k]), self._limit(d, k)
+            size, limit = self._sizes[k], self._limit(d, k)
             if d >= space.device:
                 memory = int(np.ceil(ranks.class_memory[d - space.device, k] / self._unit[d]))
                 pools = size // ranks.local * ranks.on_cpu if d > space.device else size
@@ -230,14 +230,14 @@ class Master:
             sizes = self._most[d] * self._large[d]
             if not sizes.any():
                 continue
-            left = self.cp.new_int_var(0, time.domain.max(), f"room[{d}]")
+            rest = self.cp.new_int_var(0, time.domain.max(), f"rest[{d}]")
             wide = self._least[d].min(axis=1) * self.space.pieces * self._wide
-            self.cp.add(left + self._taken(wide) <= time)
+            self.cp.add(rest + self._taken(wide) <= time)
             shares = np.transpose([self._largest(one) for one in sizes.T])
             shares *= (self._is_single / self._count / self._parts)[:, None]
             for choices in self._choices:
                 if shares[choices].any():
-                    self.cp.add(_dot(shares[choices].ravel(), self.put[choices].ravel()) <= left)
+                    self.cp.add(_dot(shares[choices].ravel(), self.put[choices].ravel()) <= rest)
 
     def _large_shards_stack(self) -> None:
         """Of the n shards that have some size or more, one of r ranks gets ceil(n / r)."""
@@ -250,7 +250,7 @@ class Master:
         most = self._parameters.stack_sizes // len(self._classes)
         for rung, d, k in sorted(stacks, reverse=True)[:most]:
             own, name = large[d, :, k] & (rungs[d, :, k] == rung), f"[{d},{k},{rung:g}]"
-            ranks = int(self.space.ranks.class_size[k])
+            ranks = self._sizes[k]
             shards = self.cp.new_int_var(0, _UNITS * ranks, f"shards{name}")
             depth = self.cp.new_int_var(0, _UNITS, f"depth{name}")
             self.cp.add(shards == larger.get((d, k), 0) + self._total(self._shards[:, k] * own, k))
@@ -271,14 +271,14 @@ class Master:
             if name not in self._dimensions or size != self._sizes[k]:
                 continue
             d = self._dimensions.index(name)
-            most, ranks = int(np.ceil(room / self._unit[d])), int(space.ranks.class_size[k])
+            most = int(np.ceil(room / self._unit[d]))
             shares = rescaled(self._least[d, :, k] / max(most, 1))[function]
             shares *= self._shards[:, k] * self._large[d, :, k]
-            if shares @ space.counts[space.menu] > ranks:
+            if shares @ space.counts[space.menu] > size:
                 tight = self.cp.new_bool_var(f"tight[{d},{k},{most},{function}]")
                 self.cp.add(self.room[d, k] > most).only_enforce_if(~tight)
                 packed = self._total(resolution * shares, k)
-                self.cp.add(packed <= resolution * ranks).only_enforce_if(tight)
+                self.cp.add(packed <= resolution * size).only_enforce_if(tight)
 
     def _busy_shards_displace_outputs(self) -> None:
         """A rank whose lookups a busy shard fills has no time for its share of the outputs.
@@ -297,7 +297,7 @@ class Master:
             rates = np.zeros(space.device, dtype=np.int64)
             for phase in np.unique(sent_in[outputs > 0]).tolist():
                 own = (sent_in == phase) & (outputs > 0)
-                rates[phase] = _RATE * (lookups[own] / outputs[own]).min()
+                rates[phase] = _RATE * (lookups[own] / outputs[own]).min(initial=_RATE)
             brought = outputs * rates[sent_in] / _RATE
             excess = self._largest(lookups - brought) * self._is_single
             excess[excess < parameters.small_shard * _UNITS / 2] = 0
@@ -317,8 +317,12 @@ class Master:
     def _beyond(
         self, slack: cp_model.IntVar, sizes: Floats, choices: Ints, host_class: int
     ) -> cp_model.IntVar:
-        """A variable for the sum, over one menu's shards in a class, of their size over `slack`."""
-        beyond = self.cp.new_int_var(0, 2**36, f"beyond[{choices[0]},{host_class}]")
+        """A variable for the total by which one menu's shards in a class each exceed `slack`.
+
+        It is at least the size of any n shards of each table, less n times the slack.
+        """
+        most = self._sizes[host_class] * slack.domain.max()
+        beyond = self.cp.new_int_var(0, most, f"beyond[{choices[0]},{host_class}]")
         choices = choices[sizes[choices] > 0]
         shards, tables = self._shards[self._example[choices], host_class], self._count[choices[0]]
         for n in np.unique(shards).tolist():
@@ -425,7 +429,7 @@ class Master:
             large = np.flatnonzero(self._large[d, :, k] & (tables[:, k] > 0))
             rooms = max(1, solver.value(left) / _FINE) * np.geomspace(1.005, 1.5, 40)
             shares = rescaled(self._least[d, large, k] / rooms[:, None])
-            fullness = shares @ (self._shards * tables)[large, k] / self.space.ranks.class_size[k]
+            fullness = shares @ (self._shards * tables)[large, k] / self._sizes[k]
             if len(broken := np.flatnonzero(fullness.max(axis=0) > 1.001)):
                 for i in np.unique(broken[[0, len(broken) // 2, -1]]).tolist():
                     yield Cut(

@@ -60,7 +60,9 @@ class Moves:
             costs = self._piece_costs(tables, own, self.over[:, None], depth, allowed[None])[0]
             # Of equal sites it takes the emptiest, so that the largest pieces spread.
             size = self.layout.sizes(own, self._ranks, span)
-            costs += (size * self.over).sum(axis=0).reshape(-1, span).sum(axis=1).repeat(span)
+            # Beyond some room, more of it must not outweigh another row's overflow.
+            fullness = (size * np.maximum(self.over, -2)).sum(axis=0)
+            costs += fullness.reshape(-1, span).sum(axis=1).repeat(span)
             by_window = np.sort(
                 costs.reshape(depth, -1, window).transpose(1, 0, 2).reshape(-1, depth * window)
             )

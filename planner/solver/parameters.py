@@ -38,10 +38,12 @@ class Parameters:
     # Its budget is work * effort * (the share of the step that it could gain + least_gain).
     work: float = 8.0
     least_gain: float = 0.03
+    # Where the master has failed, that is doubled, up to this.
+    hard_work: float = 4.0
     # Beyond 100 tables and ranks together, the search grows with this power of their number.
     growth: float = 0.25
     # A search under a limit on the step, such as a policy's, counts on this gain at most.
-    policy_gain: float = 0.05
+    limited_gain: float = 0.05
     # The share of the effort for a policy's second search, and for trying out opt-in choices.
     side_effort: float = 0.2
     # What opt-in choices would gain is worked out for up to so many distinct tables.
@@ -57,7 +59,7 @@ class Parameters:
     second_solve: float = 0.6
     # A solve that ends with a wider gap than this has failed. The next gets an easier model.
     failed_gap: float = 0.15
-    # The solves for a bound get bound_work + bound_work_per_gap * the gap so far.
+    # The work of all solves for a bound. Those without named hosts get more, by the gap so far.
     bound_work: float = 0.25
     bound_work_per_gap: float = 2.0
     # How many candidates it is offered, beyond each table's cheapest of every sharding type.

@@ -93,14 +93,15 @@ class Search:
     def run_if_offloading_may_gain(self, best: Solution, margin: float) -> None:
         """Runs if the bound lets a plan beat `best` by `margin`, and the master agrees.
 
-        The master agrees if its first selection offloads, or is expected to gain that much.
+        The master agrees if its first selection offloads, or is expected to gain that much. A job
+        that can be solved exactly always runs.
         """
         if self.can_settle:
             self.run()
         elif self.incumbent.bound_ms * (1 + margin) < best.step_ms:
             first = self.selector.select(self.space, self._parameters.rounds[0], lap=0)
             offloads = first and self.space.uses("offload")[first.picks].any()
-            if offloads or self.selector.expected_ms * (1 + margin) < best.ms_with_margins:
+            if offloads or self.selector.attainable_ms * (1 + margin) < best.ms_with_margins:
                 self.run(first=first)
 
     def finds_plan_at_once(self) -> bool:
@@ -125,13 +126,16 @@ class Search:
     def _budget(self) -> float:
         """The work that the search may spend, which grows with what it could still gain."""
         parameters, incumbent = self._parameters, self.incumbent
-        least_ms = max(self.selector.expected_ms, incumbent.bound_ms)
+        least_ms = max(self.selector.attainable_ms, incumbent.bound_ms)
         gain = max(0.0, 1 - least_ms / incumbent.to_beat_ms)
         if self._goal.is_policy:
-            gain = parameters.policy_gain
+            gain = parameters.limited_gain
         elif incumbent.limit_ms < math.inf:
-            gain = min(gain, parameters.policy_gain)
-        return parameters.work * self._engine.options.effort * (gain + parameters.least_gain)
+            gain = min(gain, parameters.limited_gain)
+        work = parameters.work * (gain + parameters.least_gain)
+        if incumbent.limit_ms == math.inf and self.selector.failures:
+            work = max(work, min(2 * work, parameters.hard_work))
+        return work * self._engine.options.effort
 
     def _is_settled(self) -> bool:
         return self.incumbent.is_settled(exactly=self.can_settle)

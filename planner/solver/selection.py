@@ -44,7 +44,7 @@ def easily_packed(space: Space, prices: Prices) -> Ints:
     """For each table, a cheap candidate with small shards. Those give most jobs some plan."""
     share = space.most[:, 0, DEVICE] / max(space.ranks.device_bytes.min(), 1)
     costs = prices.floor_ms * (1 + share**2 * ~space.world_wide)
-    # Pinned and grouped tables have few ranks, so they take the least memory that they can. Among
+    # Pinned and grouped tables have few ranks, so they take the least device memory. Among
     # cached shards that is the narrowest, which need no padding.
     padding = np.array([1 + one.cached * one.width / 1024 for one in space.candidates])
     costs = np.where(space.ruled[space.menu], share * space.pieces * padding, costs)

@@ -37,7 +37,7 @@ _SETTINGS = {
 }
 # A model that is hard under those is often easy with these changes. Each failure switches.
 _OTHER_SETTINGS = {"add_lp_constraints_lazily": True, "binary_search_num_conflicts": -1}
-# Its conflicts take longer than CP-SAT counts, and many of them only prove the last percent.
+# The master's conflicts take longer than CP-SAT counts, and most only prove the last percent.
 _CONFLICTS_PER_WORK = 7000
 # Keeps the master's integers in range while there is no plan: so many times the bound.
 _WIDEST_RANGE = 1000
@@ -56,14 +56,14 @@ class Selector:
     ) -> None:
         self._incumbent, self._goal, self._engine = incumbent, goal, engine
         self._parameters, self._usual_work = parameters, parameters.master_work
-        self._solves = self._failures = 0
+        self._solves = self.failures = 0
         self._random = np.random.default_rng(engine.options.seed)
         # The cuts that earlier solutions broke, and the sets of features that they used.
         self.cuts, self._tried = list(cuts), dict[bytes, Bools]()
         # The share of a round's inflation that applies to memory. It falls where that is too much.
         self._memory_share = 1.0
         # About the least step with margins that a plan could have, or 0 if that is not known.
-        self.expected_ms, self._least_inflation = 0.0, math.inf
+        self.attainable_ms, self._least_inflation = 0.0, math.inf
 
     def select(self, whole: Space, one: Round, lap: int) -> Selection | None:
         """Picks candidates with large pieces inflated for this round. None if infeasible."""
@@ -91,10 +91,10 @@ class Selector:
             master.types_are_new(self._tried.values())
         self._goal.set_for_master(master)
         solver, status, least = self._solve_near_lp_first(master)
-        is_plainest = not one.new_types and inflation <= self._least_inflation
+        is_least_inflated = not one.new_types and inflation <= self._least_inflation
         if status == cp_model.INFEASIBLE:
-            if is_plainest and not (incumbent.best or incumbent.needs_any_plan):
-                self.expected_ms = incumbent.cutoff_ms
+            if is_least_inflated and not (incumbent.best or incumbent.needs_any_plan):
+                self.attainable_ms = incumbent.cutoff_ms
             self._memory_share /= 1 if strict else 4
             return None
         gap = abs(1 - least / (solver.objective_value or 1))
@@ -109,9 +109,9 @@ class Selector:
         selection = selection._replace(picks=usable[listed[selection.picks]])
         features = whole.used_by(selection.picks)
         self._tried[features.tobytes()] = features
-        if is_plainest and selection.expected_ms:
+        if is_least_inflated and selection.expected_ms:
             margins = float(np.prod(1 + whole.features.margin[features]))
-            self.expected_ms = selection.expected_ms * margins * (1 - gap) * (1 - inflation / 2)
+            self.attainable_ms = selection.expected_ms * margins * (1 - gap) * (1 - inflation / 2)
             self._least_inflation = inflation
         return selection
 
@@ -153,8 +153,8 @@ class Selector:
 
     def _ease(self, lap: int) -> None:
         """Gives the solves after a failed one more work, fewer constraints and other settings."""
-        now, self._failures = self._parameters, self._failures + 1
-        work = min(1.5 * now.master_work, 4 * self._usual_work * (1 + lap))
+        now, self.failures = self._parameters, self.failures + 1
+        work = min(2 * now.master_work, 4 * self._usual_work * (1 + lap))
         self._parameters = replace(now, master_work=work, stack_sizes=now.stack_sizes // 2)
 
     def _master(self, space: Space, prices: Prices, unbundled: int, cutoff_ms: float) -> Master:
@@ -174,9 +174,12 @@ class Selector:
         parameters, model = self._parameters, master.cp
         end, first = self._engine.work + parameters.master_work, None
         self._engine.charge(calls=10 * len(model.proto.variables))
-        if not self._engine.out_of_time() and (relaxation := solve_relaxation(model)):
+        lp_work = 0 if self._engine.out_of_time() else 5 * self._usual_work
+        if relaxation := solve_relaxation(model, lp_work):
             values, least = relaxation
             solver, status = self._solve(master, master.near(values), parameters.master_work)
+            if status == cp_model.UNKNOWN:
+                return solver, status, least
             if status in SOLVED:
                 first = solver, status, least
                 is_close = solver.objective_value - least <= abs(least) * parameters.close_gap
@@ -184,7 +187,7 @@ class Selector:
                     return first
                 model.proto.solution_hint.vars.extend(range(len(values)))
                 model.proto.solution_hint.values.extend(solver.response_proto.solution)
-        work = parameters.master_work * parameters.second_solve
+        work = parameters.master_work * (parameters.second_solve if first else 1)
         solver, status = self._solve(master, model, work)
         if first and status not in SOLVED:
             return first
@@ -195,7 +198,7 @@ class Selector:
     ) -> tuple[cp_model.CpSolver, cp_model.CpSolverStatus]:
         self._solves += 1
         seed = (self._engine.options.seed + self._solves) % 2**31
-        settings = _SETTINGS | _OTHER_SETTINGS if self._failures % 2 else _SETTINGS
+        settings = _SETTINGS | _OTHER_SETTINGS if self.failures % 2 else _SETTINGS
         work = max(work, 0.01)
         conflicts = int(work * _CONFLICTS_PER_WORK)
         solver, status = self._engine.run(

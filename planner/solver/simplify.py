@@ -65,7 +65,7 @@ def cheaper(
     # Tables that are alike, and placed alike, need to fail only once.
     failed, end = (
         set[tuple[int, int]](),
-        engine.work + engine.parameters.work * engine.parameters.policy_gain,
+        engine.work + engine.parameters.work * engine.parameters.limited_gain,
     )
     for table in sorted(range(len(picks)), key=cost_of, reverse=True):
         menu, before = space.menu_of[table], cost_of(table)

@@ -115,7 +115,7 @@ def test_renumbering_hosts_and_ranks_brings_a_plan_back_to_its_old_weights():
     plan, space = search.incumbent.best, replace(search.space, move_cost=np.ones(16))
     old = [(3 - start // 4) * 4 + (start + 1) % 4 for (start,) in plan.starts]
     held = np.eye(16, dtype=bool)[old]
-    assert renumbered(space, plan, held).starts == [(rank,) for rank in old] != plan.starts
+    assert renumbered(space, plan, held) == [(rank,) for rank in old] != plan.starts
 
 
 def test_a_fast_host_cannot_borrow_the_memory_of_a_slow_one():

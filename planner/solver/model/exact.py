@@ -86,8 +86,8 @@ class ExactSolver:
         solver, status = self._engine.run(model.cp, work, **settings)
         if status == cp_model.FEASIBLE and self._engine.options.gap == 0:
             # It was asked for a proof. One that stalls is often quick under other settings.
-            self._incumbent.offer(model.solution(solver))
-            solver, status = self._engine.run(model.cp, work, **settings | _SECOND_TRY)
+            second = self._engine.run(model.cp, work, **settings | _SECOND_TRY)
+            solver, status = second if second[1] == cp_model.OPTIMAL else (solver, status)
         if status in SOLVED:
             self._incumbent.offer(model.solution(solver))
         if status == cp_model.INFEASIBLE:

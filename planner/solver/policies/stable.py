@@ -89,7 +89,8 @@ def closest(
     goal = Stable(ceiling_ms, costs, space.ranks.world, tables)
     search = Search(space, engine, goal, fastest)
     search.start_with(*_as_before(search.space, fastest, previous), ceiling_ms)
-    search.start_from(renumbered(space, fastest, ~goal.away))
+    starts = renumbered(space, fastest, ~goal.away)
+    search.start_with(search.space.picks_of(fastest.candidates), starts, fastest.step_ms)
     search.run()
     best = search.incumbent.best or fastest
     best = min(best, cheaper(space, best, ceiling_ms, goal.away, engine), key=goal.score)
@@ -99,15 +100,16 @@ def closest(
     return best._replace(starts=ordered)
 
 
-def renumbered(space: Space, plan: Solution, held: Bools) -> Solution:
-    """The plan with alike hosts, and each host's ranks, swapped to bring shards near old weights.
+def renumbered(space: Space, plan: Solution, held: Bools) -> list[Starts]:
+    """The plan's starts, with alike hosts and each host's ranks swapped to find the old weights.
 
     `held` says, by table and rank, where those weights are. The result may break a pin.
     """
     local, tables = space.ranks.local, len(held)
     worth: Floats = np.zeros(held.shape)
     for table, pick in enumerate(space.picks_of(plan.candidates).tolist()):
-        np.add.at(worth[table], list(plan.ranks(table)), space.move_cost[pick])
+        # Whole numbers add up exactly, in any order.
+        np.add.at(worth[table], list(plan.ranks(table)), round(space.move_cost[pick] * 2**30))
     worth, held = worth.reshape(tables, -1, local), held.reshape(tables, -1, local)
     kinds = space.ranks.host_class[::local]
     kept = np.where(kinds[:, None] == kinds, worth.sum(axis=2).T @ held.any(axis=2), -np.inf)
@@ -116,11 +118,10 @@ def renumbered(space: Space, plan: Solution, held: Bools) -> Solution:
         for host, new in enumerate(best_assignment(kept))
         for rank in best_assignment(worth[:, host].T @ held[:, new])
     ]
-    starts = [
+    return [
         tuple(rank_of[start] // one.span * one.span for start in own)
         for one, own in zip(plan.candidates, plan.starts, strict=True)
     ]
-    return plan._replace(starts=starts)
 
 
 def _as_before(
