@@ -33,13 +33,13 @@ def _moved(old: Plan, job: Job, **changes: Any) -> str:
 
 
 def _shards(result: Plan) -> str:
-    replicas = int((result.shards.sharding_type == "data_parallel").sum())
-    return f"{len(result.shards) - replicas} + {replicas}"
+    copies = int((result.shards.sharding_type == "data_parallel").sum())
+    return f"{len(result.shards) - copies} + {copies}"
 
 
 def main() -> None:
     print(
-        "| Job | Peak GiB: fastest, headroom | Shards + replicas: fastest, simple "
+        "| Job | Peak GiB: fastest, headroom | Shards + copies: fastest, simple "
         "| Moved: a table added | Moved: twice the ranks "
         "| Seconds: fastest, headroom, simple |\n|---|--:|--:|--:|--:|--:|"
     )
