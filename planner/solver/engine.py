@@ -44,6 +44,8 @@ class Engine:
         self.work = 0.0
         # Whether the clock has ended the search, and whether it has ended a part of it early.
         self.cut_short = self.hurried = False
+        # Whether only the verdict counts, as in a diagnosis, and not the plan's step.
+        self.takes_any_plan = False
         self._most_work = math.inf
         now = time.monotonic()
         self._deadline = now + options.time_limit if deadline is None else deadline
@@ -56,7 +58,7 @@ class Engine:
         brief = copy.copy(self)
         brief.options = self.options.model_copy(update={"gap": 1.0})
         brief.parameters = replace(self.parameters, turn=self.parameters.turn // 4)
-        brief.work, brief._most_work = 0.0, work
+        brief.work, brief._most_work, brief.takes_any_plan = 0.0, work, True
         return brief
 
     def for_side_search(self) -> "Engine":

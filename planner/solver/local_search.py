@@ -56,8 +56,10 @@ class LocalSearch:
         moves.target[: layout.phases, :] = (
             selection.phase_ms[layout.dimensions[: layout.phases], None] / layout.unit_ms
         )
-        # The wider the gap that will do, the less time matters beside memory and the rules.
-        moves.target /= max(1 - engine.options.gap, 1e-3)
+        moves.target /= 1 - min(engine.options.gap, engine.parameters.aim)
+        if engine.takes_any_plan:
+            # Only memory and the rules matter.
+            moves.target *= 1000
         moves.target[layout.phases :] = layout.capacity
         self._place_all(picks, selection, starts)
 
