@@ -175,7 +175,7 @@ def test_twin_shards_and_unequal_replicas_are_wrong_starts():
     block, other = np.random.default_rng(0).uniform(3, 4, (2, 2, 4))
     assert not start_fault(0, first, [(0, 0, block), (0, 4, other)])
     assert "copies of each other" in start_fault(0, first, [(0, 0, block), (0, 4, block)])
-    assert "copies" in start_fault(0, first, [(0, 0, block), (0, 0, other)])
+    assert "different weights" in start_fault(0, first, [(0, 0, block), (0, 0, other)])
 
 
 def test_a_large_plan_is_folded_onto_the_running_ranks_and_sampled():
