@@ -13,6 +13,7 @@ from planner.problem.problem import Anchor
 from support.command import shardplan
 from support.jobs import gpu, placed, sized
 from support.plans import by_hand, changed
+from support.text import words
 from support.traces import written
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train.log"
@@ -38,10 +39,6 @@ def compared(theirs, ours, tables=None, **job):
 def halves(count, first=None):
     first = count // 2 if first is None else first
     return [0] * first + [1] * (count - first)
-
-
-def words(shown):
-    return " ".join(str(shown).split())
 
 
 @pytest.mark.parametrize(

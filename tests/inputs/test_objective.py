@@ -8,16 +8,13 @@ from planner import InputError, Table, fewest_devices, plan, sweep
 from support.command import shardplan
 from support.jobs import QUICK, quick_plan
 from support.plans import CROSSED, under
+from support.text import words
 
 TABLES = [Table("a", 10**6, 64, pooling_factors=20), Table("b", 10**5, 32, pooling_factors=1)]
 JOB = (
     "tables: [{name: a, num_embeddings: 1000, embedding_dim: 64}]\nhardware: h100\nworld_size: 2\n"
 )
 OLD, NEW = CROSSED, under(CROSSED, "critical_path")
-
-
-def words(view):
-    return " ".join(str(view).split())
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,10 @@ import pytest
 from planner import Plan, Table
 from planner.cost.shared_caches import step_ms_at
 from support.plans import CROSSED, PLANS, by_hand, under
+from support.text import words
 
 PHASED = under(CROSSED, "critical_path")
 SAMPLES = Path(__file__).parents[1] / "samples"
-
-
-def words(view):
-    return " ".join(str(view).split())
 
 
 def sample(name):

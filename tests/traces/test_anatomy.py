@@ -9,6 +9,7 @@ import pytest
 from benchmarks.built_trace import Job, Kernel
 from planner import read_trace
 from planner.traces.parts import Part, part_of_scope
+from support.text import words
 from support.traces import PARTS, parts_of, renamed, without, written
 
 NODE = "autograd::engine::evaluate_function: "
@@ -16,10 +17,6 @@ NODE = "autograd::engine::evaluate_function: "
 
 def first_rank(folder, job=None, edit=list):
     return read_trace(written(folder, job, edit, ranks=[0]))
-
-
-def words(trace):
-    return " ".join(str(trace).split())
 
 
 def test_each_part_has_its_time_and_the_exposed_ones_make_the_step(tmp_path):
