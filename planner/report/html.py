@@ -1,10 +1,13 @@
 """A view as HTML. It takes its text colour from the page, and so suits light and dark themes."""
 
+import re
 from html import escape
 
 from planner.report.view import Bullets, Listing, Meter, View
 from planner.report.wording import printable
 
+# The commands and flags that our sentences quote. Other backticks are the user's own.
+_COMMAND = re.compile(r"`((?:shardplan |--)[^`]+)`")
 # The doubled class outranks the rules that notebooks set for their own tables.
 _STYLE = """
 & { line-height: 1.45; max-width: 64em; overflow-wrap: anywhere;
@@ -35,7 +38,7 @@ _STYLE = """
 
 def as_html(view: View, more: str = "") -> str:
     """Renders a view as HTML, followed by the markup `more`."""
-    facts = [f"<p><b>{escaped(label)}:</b> {escaped(text)}</p>" for label, text in view.facts]
+    facts = [f"<p><b>{escaped(label)}:</b> {_prose(text)}</p>" for label, text in view.facts]
     parts = [part_as_html(part) for part in view.filled_parts()]
     return styled("\n".join([f"<h3>{escaped(view.title)}</h3>", *facts, *parts, more]))
 
@@ -55,8 +58,12 @@ def escaped(text: str) -> str:
     return escape(printable(text))
 
 
+def _prose(text: str) -> str:
+    return _COMMAND.sub(r"<code>\1</code>", escaped(text))
+
+
 def _bullets(part: Bullets) -> str:
-    items = "".join(f"<li>{escaped(item)}</li>" for item in part.items)
+    items = "".join(f"<li>{_prose(item)}</li>" for item in part.items)
     return f'<ul class="alarming">{items}</ul>' if part.alarming else f"<ul>{items}</ul>"
 
 

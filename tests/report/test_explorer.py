@@ -3,6 +3,7 @@
 import shutil
 from collections import Counter
 from contextlib import suppress
+from importlib.resources import files
 from random import Random
 
 import pytest
@@ -135,6 +136,13 @@ def test_a_phase_leads_to_its_slowest_rank(opened):
     assert f"Waits for others: {waits}" in shown
     assert "table_wise outputs, where the others wait" in shown
     assert "lookups, where" not in shown
+
+
+def test_the_rounding_of_a_difference_shows_as_no_time(opened):
+    widgets = files("planner.report.explorer").joinpath("widgets.js").read_text(encoding="utf-8")
+    page = opened(PLANS["crossed, phased"]._repr_html_())
+    shown = page.evaluate(f"() => {{ {widgets}; return [7.93e-17, 0.00012, -0.5].map(ms); }}")
+    assert shown == ["0", "0.0001200", "-0.5000"]
 
 
 def test_the_names_of_phases_stay_text(opened):

@@ -8,8 +8,11 @@ from IPython.lib.pretty import pretty
 from rich.cells import cell_len
 
 from planner import InputError, Plan, Table, load_profile
+from planner.report.html import as_html
+from planner.report.view import Bullets, View
 from support.jobs import gpu, quick_plan, sized
 from support.plans import HOSTILE, PLANS, by_hand, changed, named
+from support.text import words
 
 
 class Parsed(HTMLParser):
@@ -24,10 +27,6 @@ class Parsed(HTMLParser):
 
     def handle_data(self, data):
         self.texts.append(data)
-
-
-def words(plan):
-    return " ".join(str(plan).split())
 
 
 @pytest.mark.parametrize("plan", PLANS.values(), ids=PLANS)
@@ -98,6 +97,16 @@ def test_names_stay_text_in_html():
         assert parsed.tags.count("script") == 2
         assert HOSTILE[0] not in markup
         assert {HOSTILE[0], HOSTILE[1], "\\x1b[31m\\n[bold]red\\u202e"} <= set(parsed.texts)
+
+
+def test_quoted_commands_are_code_in_html_and_other_backticks_stay():
+    said = "Run `shardplan measure <a>.json` for '`b`', or add `--trace PATH`."
+    page = as_html(View("", [("Next", said)], [Bullets("Next", [said])]))
+    marked = (
+        "Run <code>shardplan measure &lt;a&gt;.json</code> for &#x27;`b`&#x27;, "
+        "or add <code>--trace PATH</code>."
+    )
+    assert page.count(marked) == 2
 
 
 def test_the_page_stands_alone(tmp_path):

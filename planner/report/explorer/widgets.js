@@ -32,7 +32,9 @@ const sum = (values) => values.reduce((a, b) => a + b, 0);
 const upTo = (count) => [...Array(count).keys()];
 const whole = new Intl.NumberFormat("en").format;
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
-const ms = (value) => (value >= 1000 ? whole(Math.round(value)) : value ? value.toPrecision(4) : "0");
+// Anything below a picosecond is the rounding of a difference.
+const ms = (value) =>
+  value >= 1000 ? whole(Math.round(value)) : Math.abs(value) >= 1e-9 ? value.toPrecision(4) : "0";
 
 function size(bytes) {
   const power = Math.min(5, Math.floor(Math.log2(Math.max(1, Math.abs(bytes))) / 10));
