@@ -1,9 +1,10 @@
 """The public `Statistics` class, which delegates its work to other modules."""
 
+import atexit
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -81,14 +82,11 @@ class Statistics:
         return cls(collector.record([*dataset.guesses(), *dataset.left_out()]))
 
     @staticmethod
-    @contextmanager
-    def watch(
-        model: Any, path: str | os.PathLike[str], *, every: int | None = None
-    ) -> Iterator[None]:
-        """Samples the batches that reach a model inside the `with`, and keeps their file current.
+    def watch(model: Any, path: str | os.PathLike[str], *, every: int | None = None) -> ExitStack:
+        """Samples the batches that reach a model from now on, and keeps their file current.
 
-        Only rank 0 samples and writes, and no rank waits for another. Once the `with` is entered,
-        a failure, such as a full disk, is only a warning.
+        It ends with its `with`, on `close()` or with the process. Only rank 0 samples and writes,
+        and no rank waits for another. A later failure, such as a full disk, is only a warning.
 
         Args:
             model: The model that the training loop or its pipeline calls, sharded or not.
@@ -103,15 +101,19 @@ class Statistics:
             raise InputError(f"path must name a file, and cannot be a {type(path).__name__}.")
         collections, file = watched_collections(model), os.path.abspath(path)
         if not on_rank_0():
-            yield
-            return
+            return ExitStack()
         sampler = Sampler(
             [one.entries for one in collections],
             lambda recorded: atomic.write_text(file, dumps(recorded)),
             every,
         )
-        with sampler, tapped(collections, sampler.offer):
-            yield
+        with ExitStack() as starting:
+            starting.enter_context(sampler)
+            starting.enter_context(tapped(collections, sampler.offer))
+            watching = starting.pop_all()
+        atexit.register(watching.close)
+        watching.callback(atexit.unregister, watching.close)
+        return watching
 
     @property
     def warnings(self) -> list[str]:

@@ -124,7 +124,10 @@ def next_steps(
 
 _IN_PYTHON = {
     "one_hot": ["If every table is one-hot, plan again with pooling_factor=1."],
-    "statistics": ["Otherwise plan again with statistics=Statistics.collect(batches, model)."],
+    "statistics": [
+        "Otherwise measure them: Statistics.collect(data, model) reads files or batches, and "
+        "Statistics.watch(model, path) the running job. Then plan again with statistics."
+    ],
     "checkpoint": ["If you have a checkpoint to keep, plan again with previous=.theirs."],
     "whole_step": ["For the share of your whole step, plan again with measured_step_ms."],
     "rehearse": ["Try shardplan's plan on your devices: .ours.rehearse()"],

@@ -4,6 +4,8 @@ import copy
 import errno
 import os
 import pickle
+import subprocess
+import sys
 import threading
 import time
 import warnings
@@ -62,6 +64,37 @@ def test_it_writes_what_collecting_the_same_batches_gives(every, model, path):
     assert Statistics.from_json(path) == Statistics.collect(batches[::every], model)
     assert "_call_impl" not in vars(model.pooled)
     assert "shardplan-watch" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_without_a_with_it_watches_until_it_is_closed(model, path):
+    watching = Statistics.watch(model, path, every=1)
+    batches = run(model, 3)
+    watching.close()
+    run(model, 2)
+    assert Statistics.from_json(path) == Statistics.collect(batches, model)
+
+
+def test_watches_that_overlap_may_end_in_any_order(model, path):
+    first, second = (Statistics.watch(model, x, every=1) for x in (path.with_stem("first"), path))
+    batches = run(model, 1)
+    first.close()
+    batches += run(model, 3)
+    second.close()
+    assert Statistics.from_json(path) == Statistics.collect(batches, model)
+    assert "_call_impl" not in vars(model.pooled)
+
+
+@pytest.mark.slow
+def test_a_job_that_ends_while_it_is_watched_writes_its_file(path, request):
+    script = (
+        "import sys; from planner import Statistics, Table; from support.models import Model\n"
+        "model = Model([Table('a', 40, 8, module='pooled')], 'cpu')\n"
+        "Statistics.watch(model, sys.argv[1], every=1)\n"
+        "model(model.batch(0, 0))"
+    )
+    tests = request.config.rootpath / "tests"
+    subprocess.run([sys.executable, "-c", script, path], cwd=tests, check=True, timeout=300)
+    assert Statistics.from_json(path).features.samples.tolist() == [BATCH]
 
 
 def test_collections_that_share_a_batch_count_it_once(path):
@@ -204,7 +237,7 @@ def test_a_job_may_export_its_model_while_it_is_watched(exported, path):
 )
 def test_bad_arguments_are_refused_before_training(arguments, message, model, path):
     with pytest.raises(InputError, match=message):
-        Statistics.watch(**{"model": model, "path": path} | arguments).__enter__()
+        Statistics.watch(**{"model": model, "path": path} | arguments)
 
 
 def _watch_wrapped(folder):

@@ -97,12 +97,9 @@ def tapped(collections: Sequence[Watched], offer: Offer) -> Iterator[None]:
             # A train pipeline replaces `forward`, and calls `input_dist` by itself, batches ahead.
             # A forward hook would break `torch.jit.script`, and follow a module that is quantised.
             name = "input_dist" if isinstance(module, ShardedModule) else "_call_impl"
-            method = getattr(module, name)
-            if name in vars(module):
-                undo.callback(setattr, module, name, method)
-            else:
-                undo.callback(vars(module).pop, name, None)
-            setattr(module, name, _Tap(method, partial(offer, index)))
+            tap = _Tap(getattr(module, name), name in vars(module), partial(offer, index))
+            setattr(module, name, tap)
+            undo.callback(_remove, tap, module, name)
         yield
 
 
@@ -110,14 +107,18 @@ class _Tap:
     """Stands for a method, and first offers the `KeyedJaggedTensor`s among a call's arguments."""
 
     def __init__(
-        self, method: Callable[..., Any], offer: Callable[[Callable[[], Iterable[Lookup]]], None]
+        self,
+        method: Callable[..., Any],
+        is_own: bool,
+        offer: Callable[[Callable[[], Iterable[Lookup]]], None],
     ) -> None:
-        self._method, self._offer = method, offer
+        """`is_own` says that the method is the module's own attribute, and not its class's."""
+        self.method, self.is_own, self._offer, self.is_on = method, is_own, offer, True
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and self.is_on:
             self._show((*arguments, *named.values()))
-        return self._method(*arguments, **named)
+        return self.method(*arguments, **named)
 
     def _show(self, arguments: Sequence[Any]) -> None:
         # While a pipeline traces the model, the batch or its values are proxies.
@@ -132,4 +133,13 @@ class _Tap:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model that is copied or saved while it is watched gets only the method."""
-        return partial, (self._method,)
+        return partial, (self.method,)
+
+
+def _remove(tap: _Tap, module: nn.Module, name: str) -> None:
+    """Turns a tap off. While a later watch's tap wraps it, it stays in place."""
+    tap.is_on = False
+    while isinstance(top := vars(module).get(name), _Tap) and not top.is_on:
+        delattr(module, name)
+        if top.is_own:
+            setattr(module, name, top.method)
