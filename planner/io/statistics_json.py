@@ -11,7 +11,6 @@ from planner.io.stored_json import laid_out, parse
 from planner.statistics.records import FORMAT_VERSION, StatisticsRecord
 
 _REMEDY = "Restore it, or collect again"
-_DATA_SUFFIXES = (".parquet", ".pq", ".arrow", ".feather", ".csv", ".tsv")
 
 
 def dumps(recorded: StatisticsRecord) -> str:
@@ -30,7 +29,9 @@ def recorded_of(given: Any) -> StatisticsRecord:
     try:
         source, document = parse(given, "shardplan-statistics", FORMAT_VERSION, _REMEDY)
     except InputError:
-        if isinstance(given, bytes) or not _is_data(os.fspath(given)):
+        from planner.io.dataset.files import may_be_data
+
+        if isinstance(given, bytes) or not may_be_data(os.fspath(given)):
             raise
         raise InputError(
             f"{given} is no statistics file. If it is data, make one with Statistics.collect, or "
@@ -43,7 +44,3 @@ def recorded_of(given: Any) -> StatisticsRecord:
     except ValidationError as error:
         heading = f"{source} holds no valid statistics. {_REMEDY}:"
         raise InputError(bulleted(heading, describe(error, StatisticsRecord))) from None
-
-
-def _is_data(path: str) -> bool:
-    return os.path.isdir(path) or (os.path.isfile(path) and path.lower().endswith(_DATA_SUFFIXES))

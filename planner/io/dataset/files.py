@@ -38,6 +38,12 @@ def files_in(path: str | os.PathLike[str]) -> tuple[list[str], list[str]]:
     return files, sorted(set(found).difference(files))
 
 
+def may_be_data(path: str) -> bool:
+    """Whether this is a folder, or a file that is named like those of a data set."""
+    is_named = bool(_COLUMNAR_NAME.search(path) or _TEXT_NAME.search(path))
+    return os.path.isdir(path) or (is_named and os.path.isfile(path))
+
+
 def _walk(folder: str) -> Iterator[str]:
     with os.scandir(folder) as listing:
         # Spark and others start the names of their own records with these marks.

@@ -22,7 +22,7 @@ def lookups_of(batches: Any) -> Iterator[Iterator[Lookup]]:
             f"not a {type(batches).__name__}. Put a single batch in a list."
         )
     for index, batch in enumerate(batches):
-        found = {id(one): one for one in _jagged_in(batch, _DEEPEST)}
+        found = {id(one): one for one in tensors_in(batch) if isinstance(one, KeyedJaggedTensor)}
         if not found:
             raise InputError(
                 f"Batch {index} is a {type(batch).__name__} that holds no KeyedJaggedTensor. "
@@ -31,12 +31,13 @@ def lookups_of(batches: Any) -> Iterator[Iterator[Lookup]]:
         yield (lookup for one in found.values() for lookup in lookups_in(one, f"Batch {index}"))
 
 
-def _jagged_in(value: Any, depth: int) -> Iterator[Any]:
-    if isinstance(value, KeyedJaggedTensor):
+def tensors_in(value: Any, depth: int = _DEEPEST) -> Iterator[torch.Tensor | KeyedJaggedTensor]:
+    """The tensors in nested lists, mappings and objects, such as torchrec's `Batch`."""
+    if isinstance(value, torch.Tensor | KeyedJaggedTensor):
         yield value
-    elif depth and not isinstance(value, torch.Tensor):
+    elif depth:
         for part in _parts(value):
-            yield from _jagged_in(part, depth - 1)
+            yield from tensors_in(part, depth - 1)
 
 
 def _parts(value: Any) -> Iterable[Any]:

@@ -1,8 +1,7 @@
 """Counts a dense model's FLOPs, saved activations and parameters, on the meta device."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import is_dataclass
 from functools import cache
 from typing import Any
 from unittest.mock import patch
@@ -16,6 +15,7 @@ from torchrec import KeyedJaggedTensor
 
 from constraints.errors import InputError
 from planner.problem.dense import Dense
+from planner.runtime.reading.batches import tensors_in
 from planner.runtime.reading.discovery import find_collections
 from planner.runtime.reading.quantised import is_quantised
 
@@ -122,18 +122,7 @@ def _count_forward(
 
 
 def _samples_in(inputs: Sequence[Any]) -> int | None:
-    found = list(_tensors_in(inputs))
+    found = list(tensors_in(inputs))
     strides = (one.stride() for one in found if isinstance(one, KeyedJaggedTensor))
     lengths = (len(one) for one in found if isinstance(one, torch.Tensor) and one.dim())
     return next(strides, None) or next(lengths, None)
-
-
-def _tensors_in(value: Any) -> Iterator[torch.Tensor | KeyedJaggedTensor]:
-    """The tensors in nested lists, mappings and dataclasses, such as torchrec's `Batch`."""
-    if isinstance(value, torch.Tensor | KeyedJaggedTensor):
-        yield value
-    elif is_dataclass(value):
-        yield from _tensors_in(vars(value))
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(item)
