@@ -57,15 +57,20 @@ def pooled_miss_rates(usage: Usage) -> Floats:
 def step_ms_at(usage: Usage, miss_rates: Floats) -> float:
     """The plan's step with these miss rates, one per shard. NaN leaves a shard's time as is."""
     changed, batch = np.flatnonzero(~np.isnan(miss_rates)), usage.kinds
-    times = {name: ms.copy() for name, ms in vars(usage.times).items()}
-    if len(changed):
-        kinds = [batch.kinds[kind] for kind in usage.kind_of[changed].tolist()]
-        repriced = ShardBatch(kinds, batch.traits, batch.cluster)
-        repriced.miss_rate = miss_rates[changed]
-        hosts = usage.ranks[changed] // batch.cluster.local_world_size
-        for name, ms in vars(shard_times(repriced, hosts)).items():
-            times[name][changed] = ms
-    return replace(usage, times=Times(**times)).step_ms
+    if not len(changed):
+        return usage.step_ms
+    # Each changed shard becomes a kind of its own.
+    own = [batch.kinds[kind] for kind in usage.kind_of[changed].tolist()]
+    kind_of = usage.kind_of.copy()
+    kind_of[changed] = len(batch.kinds) + np.arange(len(own))
+    repriced = ShardBatch(own, batch.traits, batch.cluster)
+    repriced.miss_rate = miss_rates[changed]
+    added = vars(shard_times(repriced, usage.ranks[changed] // batch.cluster.local_world_size))
+    times = Times(
+        **{name: np.append(ms, added[name]) for name, ms in vars(usage.kind_times).items()}
+    )
+    kinds = ShardBatch([*batch.kinds, *own], batch.traits, batch.cluster)
+    return replace(usage, kinds=kinds, kind_times=times, kind_of=kind_of).step_ms
 
 
 def _by_age(batch: ShardBatch, index: int) -> tuple[Floats, Floats]:

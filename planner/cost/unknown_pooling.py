@@ -45,8 +45,7 @@ def drawn_steps(
     prices, fixed_ms, steps = [], [], []
     for factor in _PRICED_AT:
         usage = _usage_at(factor, problem, traits, placements)
-        prices.append(np.zeros((len(usage.times.by_activity), len(usage.kinds.kinds))))
-        prices[-1][:, usage.kind_of] = usage.times.by_activity
+        prices.append(usage.kind_times.by_activity)
         fixed_ms.append(usage.fixed_ms)
         steps.append(usage.step_ms)
     tables = np.array([kind.table for kind in usage.kinds.kinds])

@@ -1,7 +1,7 @@
 """The time and memory of a whole plan."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -28,17 +28,26 @@ class Usage:
 
     # A row of `Shard` fields for each shard.
     shards: Ints
-    tables: Ints
     ranks: Ints
-    times: Times
     memory: Memory
     world_size: int
     # What every rank pays on top of its shards' time: the base cost of a step, the cost of each
     # sharding type in use, and contention with other ranks.
     fixed_ms: float
-    # The distinct shards, and which of them each shard is.
+    # The distinct shards, their times, and which of them each shard is.
     kinds: ShardBatch
+    kind_times: Times
     kind_of: Ints
+
+    @cached_property
+    def tables(self) -> Ints:
+        """Each shard's table."""
+        return np.array([kind.table for kind in self.kinds.kinds])[self.kind_of]
+
+    @cached_property
+    def times(self) -> Times:
+        """Each shard's times. For millions of shards they are large, so planning does without."""
+        return _for_each_shard(self.kind_times, self.kind_of)
 
     def by_rank(self, values: Floats | Ints) -> Floats:
         """Sums a value of each shard by rank.
@@ -62,7 +71,7 @@ class Usage:
         """For one activity at a time: each shard's flat index in a phases x ranks array."""
         return (own[self.kind_of] * self.world_size + self.ranks for own in self._phases[1])
 
-    def by_phase(self, values: Floats) -> dict[Phase, Floats]:
+    def by_phase(self, values: Iterable[Floats]) -> dict[Phase, Floats]:
         """Sums `values` by phase and rank. It has a row per activity and a column per shard."""
         phases = self._phases[0]
         sums = np.zeros(len(phases) * self.world_size)
@@ -75,8 +84,8 @@ class Usage:
         """Each rank's time in each phase. Phases that take no time are left out."""
         if self.kinds.traits[0].objective == "slowest_rank":
             # This order of summing reproduces the step of saved plans to the last digit.
-            return {Phase("all"): self.by_rank(self.times.total)}
-        by_phase = self.by_phase(self.times.by_activity)
+            return {Phase("all"): self.by_rank(self.kind_times.total[self.kind_of])}
+        by_phase = self.by_phase(ms[self.kind_of] for ms in self.kind_times.by_activity)
         return {phase: ms for phase, ms in by_phase.items() if ms.any()}
 
     @cached_property
@@ -151,22 +160,22 @@ def usage_of(placements: Sequence[Placement], traits: Sequence[Traits], cluster:
             caches[kernel_group(table, kind, kernel, int(widths.max()))].append(index)
 
     batch = ShardBatch(kinds, traits, cluster)
-    tables = np.repeat(np.arange(len(placements)), np.diff(edges))
     memory = _for_each_shard(shard_memory(batch), kind_of)
     for members in caches.values():
-        cached = np.flatnonzero(np.isin(tables, members))
+        cached = np.concatenate([np.arange(*edges[index : index + 2]) for index in members])
         ranks, _, _, _, widths = shards[cached].T
         widest = np.zeros(cluster.world_size, dtype=np.int64)
         np.maximum.at(widest, ranks, widths)
         padding = (widest[ranks] - widths) * memory.cache_column[cached]
         memory.cache[cached] += padding
         memory.device[cached] += padding
-    times = _for_each_shard(shard_times(batch, np.array(hosts)), kind_of)
+    times = shard_times(batch, np.array(hosts))
     in_use = {(t.collection, p.sharding_type): t for p, t in zip(placements, traits, strict=True)}
     fixed = sum(fixed_ms(cluster, kind, table.sequence) for (_, kind), table in in_use.items())
     world = cluster.world_size
-    fixed += base_ms(cluster, traits) + contention(cluster) * float(times.total.sum()) / world
-    return Usage(shards, tables, shards[:, 0], times, memory, world, fixed, batch, kind_of)
+    shards_ms = float(times.total[kind_of].sum())
+    fixed += base_ms(cluster, traits) + contention(cluster) * shards_ms / world
+    return Usage(shards, shards[:, 0], memory, world, fixed, batch, times, kind_of)
 
 
 def _numbered(values: Floats | Ints) -> Ints:

@@ -56,5 +56,7 @@ def solve_relaxation(model: cp_model.CpModel, work: float) -> tuple[Floats, floa
 
 def _ends(items: Any) -> list[Floats]:
     """The lower and the upper ends of the items' domains. CP-SAT's widest become infinite."""
-    ends = np.array([(min(one.domain), max(one.domain)) for one in items], dtype=float)
+    # Indexing CP-SAT's lists is several times faster than iterating over them.
+    domains = (one.domain for one in items)
+    ends = np.array([(domain[0], domain[len(domain) - 1]) for domain in domains], dtype=float)
     return list(np.where(abs(ends) > 2**60, np.copysign(np.inf, ends), ends).T)

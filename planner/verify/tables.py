@@ -32,7 +32,7 @@ class Placed(NamedTuple):
 def rule_checks(problem: Problem, placed: Placed, named_by_use: bool) -> dict[str, bool]:
     rule, sharder = placed.entry.rule, problem.sharder_of(placed.entry.table)
     kind, kernel = placed.placement.sharding_type, words.as_ruled(placed.placement.compute_kernel)
-    hosts = {rank // problem.cluster.local_world_size for rank in placed.placement.ranks}
+    hosts = (rank // problem.cluster.local_world_size for rank in placed.placement.ranks)
     narrowest = min(rule.min_partition or 0, placed.traits.dim)
     offered = sharder.offered is None or kernel in sharder.offered.get(kind, ())
     unasked = kind in sharder.on_request and not (rule.sharding_types or named_by_use)
@@ -51,7 +51,7 @@ def rule_checks(problem: Problem, placed: Placed, named_by_use: bool) -> dict[st
         "in shardplan, data_parallel and the dense kernel go only with each other": (
             (kernel == "dense") != (kind == "data_parallel")
         ),
-        "this type must stay on one host": kind == "table_column_wise" and len(hosts) > 1,
+        "this type must stay on one host": kind == "table_column_wise" and len(set(hosts)) > 1,
         "a CPU has no memory to offload from": problem.cluster.device == "cpu"
         and kernel in words.OFFLOADED_KERNELS,
     }
