@@ -202,6 +202,12 @@ def read_anatomy(
         )
     _refuse_several_jobs(found)
     ranks, warnings = _numbered(found)
+    stepless = [Path(one.file).name for one in ranks.values() if not one.has_steps]
+    if 0 < len(stepless) < len(ranks):
+        ranks = {rank: one for rank, one in ranks.items() if one.has_steps}
+        warnings.append(
+            f"Left out what has no whole step, and may be cut off: {some_of(stepless)}."
+        )
     if others := [Path(name).name for name, one in read.items() if not one]:
         warnings.append(f"Left out what holds no trace: {some_of(others)}.")
     return Anatomy(ranks, tuple(warnings))

@@ -30,7 +30,7 @@ class Estimate:
         self.result, self.anatomy, self.cluster = result, anatomy, result.problem.cluster
         self._refuse_another_job()
         # A trace shows phases, whichever objective the plan was made under.
-        self._traits = traits_of(result.problem.model_copy(update={"objective": "critical_path"}))
+        self._traits = traits_of(result.problem.with_objective("critical_path"))
         groups = self.cluster.ranks_by_group()
         in_plan = {rank: place for group in groups for place, rank in enumerate(group)}
         self._traced = [in_plan[rank] for rank in anatomy.breakdowns]
@@ -38,6 +38,11 @@ class Estimate:
     @cached_property
     def usage(self) -> Usage:
         return usage_of(self.result.placements, self._traits, self.cluster)
+
+    @cached_property
+    def estimated(self) -> dict[str, float]:
+        """The ms of each phase under the plan's own calibration."""
+        return self.estimated_ms(self.cluster.calibration)
 
     def estimated_ms(self, calibration: Calibration | None) -> dict[str, float]:
         """Each phase under a calibration. That of lookups is the slowest traced rank's."""
@@ -82,7 +87,7 @@ class Estimate:
         """The phases that the plan or the trace has, with the estimate beside the measurement."""
         measured = self.measured
         columns = {
-            "estimated_ms": pd.Series(self.estimated_ms(self.cluster.calibration)),
+            "estimated_ms": pd.Series(self.estimated),
             "measured_ms": measured.working + measured.fastest,
             "with_waiting_ms": measured.working + measured["mean"],
         }
@@ -106,7 +111,7 @@ class Estimate:
                 f"A traced rank looks up {seen:,.0f} ids in a step, and the estimate is for "
                 f"{planned:,.0f}. {remedy}"
             )
-        estimated, measured = self.estimated_ms(self.cluster.calibration), self.measured
+        estimated, measured = self.estimated, self.measured
         for phase in ("outputs", "gradients"):
             planned_too, traced_too = estimated[phase] > 0, measured.fastest[phase] > 0
             if self.cluster.world_size > 1 and planned_too != traced_too:

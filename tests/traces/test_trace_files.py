@@ -11,7 +11,7 @@ from benchmarks.built_trace import Job
 from planner import InputError, read_trace
 from planner.traces import chrome, files
 from support.command import shardplan
-from support.traces import PARTS, parts_of, text_of, written
+from support.traces import PARTS, parts_of, text_of, without, written
 
 
 def read(tmp_path, content, name="trace.json"):
@@ -92,6 +92,17 @@ def test_a_cut_off_file_gives_its_whole_steps_or_at_least_their_length(tmp_path,
         assert "cut off" in trace.warnings[-1]
         steps.add(trace.ranks.steps[0] if len(trace.parts) else 0)
     assert steps == {0, 1, 2, 3}
+
+
+def test_a_rank_without_a_whole_step_is_left_out(tmp_path):
+    whole = read_trace(written(tmp_path, Job(3)))
+    written(tmp_path, Job(3, steps=1), without("ProfilerStep"), ranks=[2])
+    trace = read_trace(tmp_path)
+    assert trace.ranks["rank"].tolist() == [0, 1]
+    assert trace.step_ms == pytest.approx(whole.step_ms)
+    assert trace.warnings == [
+        "Left out what has no whole step, and may be cut off: 'host_2.pt.trace.json'."
+    ]
 
 
 def test_a_cut_off_rank_does_not_spoil_the_others(tmp_path):
