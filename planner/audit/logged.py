@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from constraints.errors import InputError, bulleted
 from planner.audit.comparison import PlannerRuns
-from planner.inputs.arguments import Arguments
+from planner.inputs.arguments import Arguments, Prepared
 from planner.inputs.logged import logged_arguments
 from planner.io.logged_plan import PlannerLog
 from planner.pipeline import solve_problem
@@ -30,26 +30,13 @@ _UNSIZED = (
 
 
 def runs_from_log(log: PlannerLog, job: Arguments, progress: bool) -> PlannerRuns:
-    job = replace(job, **logged_arguments(log, vars(job)))
-    # A job that runs `CpSatPlanner` is limited to the choices that `CpSatPlanner` can make.
-    job = replace(job, drop_in=log.by_shardplan)
-    with Progress(progress) as line:
-        job = job.with_objects_loaded(line.say)
-    problem, origins, warnings, options, *_ = job.prepared()
+    prepared = _prepared(log, job, progress)
+    problem, origins, warnings, options, *_ = prepared
     theirs, notes, may_be_sound = None, [_UNCONSTRAINED], False
     if problem.cluster.calibration and not log.by_shardplan:
         notes.append("torchrec searched by its own formulas. Both plans are priced by ours.")
     if all(row.ranks for row in log.rows):
-        placements = _placements(log, problem)
-        own = warnings_of(problem, traits_of(problem), placements)
-        theirs = Result(
-            problem=problem,
-            options=options,
-            placements=placements,
-            lower_bound_ms=0.0,
-            warnings=(*warnings, *own),
-            imported=True,
-        )
+        theirs = _imported(log, prepared)
         if may_be_sound := bool(imported_faults(theirs)) and _is_sound_in_fp16(log, theirs):
             notes.append(_UNSIZED)
         if not log.by_shardplan and any(r.shard_width < r.table.embedding_dim for r in log.rows):
@@ -72,14 +59,24 @@ def logged_result(log: PlannerLog, job: Arguments) -> Result:
     """The plan in a log alone, without a search for ours."""
     if not all(row.ranks for row in log.rows):
         raise InputError(f"{log.source} holds tables, but no plan. Give the log of a job that ran.")
+    return _imported(log, _prepared(log, job, progress=False))
+
+
+def _prepared(log: PlannerLog, job: Arguments, progress: bool) -> Prepared:
+    # A job that runs `CpSatPlanner` is limited to the choices that `CpSatPlanner` can make.
     job = replace(job, **logged_arguments(log, vars(job)), drop_in=log.by_shardplan)
-    problem, _, warnings, options, *_ = job.prepared()
+    with Progress(progress) as line:
+        return job.with_objects_loaded(line.say).prepared()
+
+
+def _imported(log: PlannerLog, job: Prepared) -> Result:
+    placements = _placements(log, job.problem)
     return Result(
-        problem=problem,
-        options=options,
-        placements=_placements(log, problem),
+        problem=job.problem,
+        options=job.options,
+        placements=placements,
         lower_bound_ms=0.0,
-        warnings=tuple(warnings),
+        warnings=(*job.warnings, *warnings_of(job.problem, traits_of(job.problem), placements)),
         imported=True,
     )
 
