@@ -12,12 +12,13 @@ from planner.inputs.anchor import anchored_on_previous
 from planner.inputs.arguments import Prepared
 from planner.inputs.previous import with_previous_read
 from planner.pipeline import cut_short_warning, solve_problem
-from planner.problem.options import ANY_GAP, SolveOptions
+from planner.problem.options import ANY_GAP, Policy, SolveOptions
 from planner.problem.problem import Problem
 from planner.problem.replicas import groupings_of
 from planner.problem.result import ReplicaOption, Result
 from planner.problem.traits import traits_of
 from planner.report.progress import Progress
+from planner.solver.policies.previous_plan import PreviousPlan
 
 # Replicas change training, so "auto" takes them only for a gain beyond the cost model's error.
 _LEAST_GAIN = 0.1
@@ -62,21 +63,36 @@ def _solve(
     if len(groups) > 1:
         # Another policy needs a search of its own, once the grouping is chosen.
         choice.search(deadline if policy.name == "fastest" else _halfway_to(deadline), deadline)
-    best, late, tried = choice.best(), choice.warnings(), choice.options()
-    if best and best.result and policy.name == "fastest":
-        if warn:
-            for text in (*best.to_warn, *late):
-                warn(text)
-        changes = {"options": options, "warnings": (*best.result.warnings, *late)}
-        return best.result.model_copy(update={**changes, "replica_options": tried})
+    best = choice.best()
+    fastest = best.result if best else None
+    if fastest and policy.name == "fastest":
+        return choice.finished([], warn)
     # Where no grouping has a plan, the first one says why.
-    problem = best.result.problem if best and best.result else groups[0]
-    warnings += late
-    policy = with_previous_read(policy, problem, warnings)
-    result = solve_problem(
-        problem, options, warnings, progress, policy, origins, warn=warn, deadline=deadline
-    )
-    return result.model_copy(update={"replica_options": tried})
+    problem, read = fastest.problem if fastest else groups[0], list[str]()
+    policy = with_previous_read(policy, problem, read)
+    warnings += [*choice.warnings(), *read]
+    try:
+        result = solve_problem(
+            problem, options, warnings, progress, policy, origins, warn=warn, deadline=deadline
+        )
+    except TimeLimitError:
+        if fastest is None:
+            raise
+        return choice.finished([*read, *_without_policy_warnings(fastest, policy, options)], warn)
+    return result.model_copy(update={"replica_options": choice.options()})
+
+
+def _without_policy_warnings(fastest: Result, policy: Policy, options: SolveOptions) -> list[str]:
+    """The warnings of a plan that is returned because no time was left for its policy."""
+    problem = fastest.problem
+    warnings = [
+        f"The time limit of {options.time_limit:g} s left no time for the policy {policy.name}, "
+        "so this plan does not follow it. Raise the limit, or give replicas."
+    ]
+    if policy.previous:
+        previous = PreviousPlan(problem, traits_of(problem), policy.previous)
+        warnings += previous.warnings(fastest.placements)
+    return warnings
 
 
 class _Choice:
@@ -117,6 +133,17 @@ class _Choice:
     def best(self) -> _Trial | None:
         planned = (trial for trial in self._trials.values() if trial.result)
         return min(planned, key=lambda trial: _cost(trial.option), default=None)
+
+    def finished(self, more: Sequence[str], warn: Callable[[str], None] | None) -> Result:
+        """The best plan, with the warnings of the choice and `more`. It issues all of them."""
+        best, late = self.best(), [*self.warnings(), *more]
+        assert best
+        assert best.result
+        if warn:
+            for text in (*best.to_warn, *late):
+                warn(text)
+        changes = {"options": self._options, "warnings": (*best.result.warnings, *late)}
+        return best.result.model_copy(update={**changes, "replica_options": self.options()})
 
     def options(self) -> tuple[ReplicaOption, ...]:
         return tuple(trial.option for trial in self._trials.values())

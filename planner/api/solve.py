@@ -132,7 +132,8 @@ def plan(
 
 
 def _solved(arguments: Arguments, progress: bool, emit: Callable[[str], None]) -> Result:
-    start = time.monotonic()
     with Progress(progress) as line:
         job = arguments.with_files_read().with_objects_loaded(line.say)
+    # Only now, since reading a large trace could use up the whole time limit.
+    start = time.monotonic()
     return solve_prepared(job.prepared(), start, progress, emit)

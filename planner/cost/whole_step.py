@@ -120,7 +120,7 @@ def _anchored(problem: Problem, anchor: Anchor, then: Baseline) -> Rest | None:
     dense_now = _dense_ms(problem, problem.cluster, problem.batch_size)
     if dense_then is not None and dense_now is not None:
         growth = dense_now / dense_then if dense_then else 1.0
-    elif _same_device(then.cluster, problem.cluster):
+    elif same_device(then.cluster, problem.cluster):
         growth = problem.batch_size / then.batch_size
     else:
         return None
@@ -136,14 +136,15 @@ def _anchored(problem: Problem, anchor: Anchor, then: Baseline) -> Rest | None:
     return Rest(left - max(dense, reduce_then) + max(dense * growth, reduce_now), scale)
 
 
-def _same_device(one: Cluster, other: Cluster) -> bool:
+def same_device(one: Cluster, other: Cluster) -> bool:
+    """Whether two clusters have one profile, or devices with the same peak speeds."""
     figures = {(_peaks(c), _memory_speed(c)) for c in (one, other)}
     return one.name == other.name or len(figures) == 1
 
 
 def _peaks(cluster: Cluster) -> PeakTflops | None:
-    # Plans of formats 1 to 3 hold no peaks.
-    return cluster.peak_tflops or _built_in_peaks(cluster.name)
+    # Plans of formats 1 to 3, and the profiles saved beside them, hold no peaks.
+    return cluster.peak_tflops or _built_in_peaks(cluster.name.removesuffix("-altered"))
 
 
 @cache

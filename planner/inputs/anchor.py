@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from constraints.errors import InputError
 from hardware_profiles.detect import profile_of_gpu
+from planner.cost.comparable import comparable, estimated_like
 from planner.cost.usage import usage_of
 from planner.cost.whole_step import anchored_on
 from planner.inputs.previous import previous_result
@@ -48,6 +49,7 @@ def _traced(trace: Any, say: Callable[[str], None]) -> dict[str, Any]:
     fields: dict[str, Any] = {
         "step_ms": anatomy.step_ms / batches,
         "traced_ranks": anatomy.world_size,
+        "trace_lacks_embeddings": not anatomy.shows_embeddings,
         "traced_gpu": anatomy.gpu and profile_of_gpu(*anatomy.gpu),
     }
     # Embeddings that were not recognised lie among the dense work, so neither time is known.
@@ -64,11 +66,13 @@ def anchored_on_previous(result: Result, previous: Result | PreviousSharding | N
     saved plan knows its own job, and a checkpoint or a log is passed over.
     """
     problem = result.problem
-    if problem.anchor is None or previous is None:
+    if problem.anchor is None or problem.anchor.baseline or previous is None:
         return result
-    if isinstance(previous, Result):
-        return anchored_on(result, priced_in(problem, previous) or previous)
-    return anchored_on(result, priced_in(problem, previous_result(previous, problem, [])[0]))
+    if not isinstance(previous, Result):
+        return anchored_on(result, priced_in(problem, previous_result(previous, problem, [])[0]))
+    today = priced_in(problem, previous) or previous
+    problem = with_baseline_repriced(anchored_on(result, today).problem, today)
+    return result.model_copy(update={"problem": problem})
 
 
 def priced_in(problem: Problem, old: Result) -> Result | None:
@@ -77,25 +81,30 @@ def priced_in(problem: Problem, old: Result) -> Result | None:
     return old.model_copy(update={"problem": problem}) if same else None
 
 
-def with_guesses_corrected(problem: Problem, old: Result) -> Problem:
-    """Corrects an anchor that was saved with `old`, for pooling factors that are now known.
+def with_baseline_repriced(problem: Problem, old: Result) -> Problem:
+    """Estimates the measured job, which ran `old`, in the way that `problem` is estimated.
 
-    The measured job had these factors all along, so learning them must not change its step.
+    That job had the pooling factors that are now known all along, and took as long under any cost
+    model. So another estimate of it must not count as a change of the job.
     """
     anchor, was = problem.anchor, old.problem
-    if anchor is None or anchor.baseline is None or _shapes(was) != _shapes(problem):
+    if anchor is None or anchor.baseline is None:
         return problem
-    entries = tuple(
-        now if now.has_pooling_factors and not then.has_pooling_factors else then
-        for then, now in zip(was.entries, problem.entries, strict=True)
-    )
-    if entries == was.entries:
+    repriced, _ = comparable(was, problem)
+    # Unlike a diff, this also takes over a new calibration of the same device.
+    repriced = estimated_like(repriced, problem).with_objective(problem.objective)
+    if _shapes(was) == _shapes(problem):
+        entries = tuple(
+            now if now.has_pooling_factors and not then.has_pooling_factors else then
+            for then, now in zip(was.entries, problem.entries, strict=True)
+        )
+        repriced = repriced.model_copy(update={"entries": entries})
+    if repriced == was:
         return problem
-    guessed, known = (
-        usage_of(old.placements, traits_of(one), was.cluster).step_ms
-        for one in (was, was.model_copy(update={"entries": entries}))
+    then_ms, now_ms = (
+        usage_of(old.placements, traits_of(one), one.cluster).step_ms for one in (was, repriced)
     )
-    step_ms = anchor.baseline.step_ms * known / guessed
+    step_ms = anchor.baseline.step_ms * (now_ms / then_ms)
     anchor = anchor.model_copy(
         update={"baseline": anchor.baseline.model_copy(update={"step_ms": step_ms})}
     )

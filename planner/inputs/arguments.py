@@ -18,7 +18,7 @@ from constraints.vocabulary import (
     Objective,
     Optimizer,
 )
-from planner.inputs.anchor import anchor_of
+from planner.inputs.anchor import anchor_of, with_baseline_repriced
 from planner.inputs.hardware import as_profiles, read_hardware
 from planner.inputs.logged import logged_arguments
 from planner.inputs.previous import read_previous
@@ -33,6 +33,7 @@ from planner.problem.options import Policy, SolveOptions, policy_of, slowdown_wa
 from planner.problem.problem import Anchor, Cluster, Entry, Problem, Reserve, matcher_of
 from planner.problem.replicas import ReplicaRequest, replica_request
 from planner.problem.reserve import reserve_of, with_reserve
+from planner.problem.result import Result
 from planner.problem.settings import Settings
 from planner.problem.table import Table
 from planner.statistics.apply import with_statistics
@@ -67,6 +68,8 @@ class Arguments(Settings):
     tables: Any
     # The rest is set by the way in, and not by users. `Problem` explains the last four.
     warnings: tuple[str, ...] = ()
+    # The plan from which the anchor's baseline was taken, or a later one that carries it.
+    anchored_plan: Result | None = None
     anchor: Anchor | None = None
     exact_partition: bool | None = None
     drop_in: bool | None = None
@@ -189,9 +192,11 @@ class Arguments(Settings):
         problem = problem_of(
             inventory, cluster, constraints=self.constraints, use=self.use, **stored | resolved
         )
-        if self.statistics is None:
-            return problem
-        return with_statistics(problem, recorded_of(self.statistics), inventory.warnings)
+        if self.statistics is not None:
+            problem = with_statistics(problem, recorded_of(self.statistics), inventory.warnings)
+        if self.anchored_plan is not None:
+            problem = with_baseline_repriced(problem, self.anchored_plan)
+        return problem
 
 
 # The arguments that `Problem` stores under their own name, and so a saved plan too.

@@ -232,6 +232,7 @@ class Anchor(Frozen):
     traced_gpu: str | None = None
     embeddings_ms: float | None = Field(default=None, ge=0)
     dense_ms: float | None = Field(default=None, ge=0)
+    trace_lacks_embeddings: bool = False
     # None means the plan that holds this anchor.
     baseline: Baseline | None = None
 

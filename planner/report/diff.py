@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from constraints.vocabulary import Objective
+from planner.cost.comparable import comparable
 from planner.cost.usage import Usage, usage_of
 from planner.io import atomic
+from planner.problem.problem import Problem
 from planner.problem.result import Result
 from planner.problem.traits import traits_of
 from planner.report.changes import changes_of
@@ -45,26 +47,26 @@ class Priced(NamedTuple):
         problem = result.problem
         return cls(result, usage_of(result.placements, traits_of(problem), problem.cluster))
 
-    def under(self, objective: Objective) -> "Priced":
-        """The same placements, with their step added up by this objective."""
-        problem = self.result.problem
-        if objective == problem.objective:
+    def under(self, problem: Problem) -> "Priced":
+        """The same placements, priced for a job that differs only in how it is estimated."""
+        if problem == self.result.problem:
             return self
-        update = {"problem": problem.with_objective(objective), "lower_bound_ms": 0.0}
-        return Priced.of(self.result.model_copy(update=update))
+        return Priced.of(self.result.model_copy(update={"problem": problem, "lower_bound_ms": 0.0}))
 
 
 class Diff:
     """What changes between two plans, from `old.diff(new)`.
 
-    Times and memory are estimates, and changes are new minus old. Plans that were made for
-    different objectives are both priced by the critical path.
+    Times and memory are estimates, and changes are new minus old. Both plans are priced by the new
+    one's cost model, and by the critical path if they were made for different objectives.
     """
 
     def __init__(self, old: Priced, new: Priced) -> None:
         self._as_made = {"old": old, "new": new}
-        if old.result.problem.objective != new.result.problem.objective:
-            old, new = old.under("critical_path"), new.under("critical_path")
+        was, now = comparable(old.result.problem, new.result.problem)
+        if was.objective != now.objective:
+            was, now = was.with_objective("critical_path"), now.with_objective("critical_path")
+        old, new = old.under(was), new.under(now)
         self._old, self._new = old, new
         self._sides = {"old": old, "new": new}
         self._before, self._after = _figures(*old), _figures(*new)
@@ -152,15 +154,20 @@ class Diff:
     def _sum_in_words(self) -> str:
         text = f"both are estimated on {objective_in_words(self.objective)}"
         for side, (result, usage) in self._as_made.items():
-            if (own := result.problem.objective) != self.objective:
+            own, ways = result.problem, []
+            if own.objective != self.objective:
+                ways.append(f"for {objective_in_words(own.objective)}")
+            if own.with_objective(self.objective) != self._sides[side].result.problem:
+                ways.append("with another cost model")
+            if ways:
                 text += (
-                    f". The {side} plan was made for {objective_in_words(own)}, "
-                    f"by which it states {format_ms(usage.step_ms)} ms."
+                    f". The {side} plan was made {' and '.join(ways)}, "
+                    f"by which it states {format_ms(usage.step_ms)} ms"
                 )
         return text
 
     def _faults(self) -> list[tuple[str, list[Fault]]]:
-        return [("old", imported_faults(*self._old)), ("new", imported_faults(*self._new))]
+        return [(side, imported_faults(*plan)) for side, plan in self._as_made.items()]
 
 
 def _figures(result: Result, usage: Usage) -> dict[str, float]:

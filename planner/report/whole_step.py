@@ -57,6 +57,11 @@ def cautions(problem: Problem) -> list[tuple[str, str]]:
     if (anchor := problem.anchor) is None:
         return []
     then, texts = anchor.baseline.cluster if anchor.baseline else problem.cluster, []
+    if anchor.trace_lacks_embeddings:
+        texts.append(
+            "the trace gives only the step's length, so the embeddings' share is estimated. It may "
+            "be cut off: `shardplan trace` says what it lacks."
+        )
     if anchor.traced_ranks not in (None, then.job_world_size):
         texts.append(
             f"the trace is of {counted(anchor.traced_ranks or 0, 'rank')}, and is taken for a job "

@@ -9,6 +9,7 @@ from constraints.errors import InputError, bulleted
 from constraints.matching import qualified
 from constraints.vocabulary import Objective
 from planner.candidates.resuming import Resumption
+from planner.cost.comparable import comparable
 from planner.cost.moved_bytes import matches_among, matching_tables
 from planner.cost.usage import usage_of
 from planner.inputs.hardware import as_profiles
@@ -125,7 +126,7 @@ def verdict_of(today: Today, slowdown: Any = None) -> Verdict:
     tables = today.tables()
     matched = {index: table for index, table in tables if index is not None}
     added = [table for index, table in tables if index is None]
-    labels, removed, changed = _differences(today)
+    labels, removed, changed = _differences(saved.entries, tables)
     # shard() refuses an imported plan with faults, whatever it would be worth elsewhere.
     faults = [fault.text for fault in imported_faults(result)]
     faults += _table_faults(labels, removed, changed)
@@ -139,6 +140,7 @@ def verdict_of(today: Today, slowdown: Any = None) -> Verdict:
         job, entries = _with_model(job, entries, today.inventory)
     job = replace(job, tables=[*entries, *(Entry(table=one) for one in added)], **today.settings)
     job, step_ms = job.with_profiles(), None
+    problem = saved.with_objective(job.objective_name())
     if resized := _rank_faults(saved.cluster, job):
         faults += resized
     elif regrouped := _grouping_faults(saved.cluster, cluster := job.cluster(warnings), job):
@@ -157,8 +159,7 @@ def verdict_of(today: Today, slowdown: Any = None) -> Verdict:
         if not faults:
             step_ms = usage_of(result.placements, traits_of(problem), problem.cluster).step_ms
     faults = list(dict.fromkeys(faults))
-    objective = job.objective_name()
-    planned_ms = planned_step_ms(result, objective)
+    planned_ms = planned_step_ms(result, problem)
     if step_ms is not None and step_ms > planned_ms * (1 + allowed) * (1 + ROUNDING):
         faults.append(
             f"Its embedding time has grown by {step_ms / planned_ms - 1:.0%}, and the slowdown "
@@ -174,7 +175,7 @@ def verdict_of(today: Today, slowdown: Any = None) -> Verdict:
         removed,
         changed,
         faults,
-        objective,
+        problem.objective,
         planned_ms,
         step_ms,
         warnings,
@@ -188,16 +189,16 @@ def mismatches(today: Today, new: Result) -> list[str]:
     layout = now.replication.layout if now.replication else None
     job = replace(SavedJob.of(new), local_world_size=now.host_ranks, replica_layout=layout)
     return [
-        *_table_faults(*_differences(today)),
+        *_table_faults(*_differences(was.entries, today.tables())),
         *(_rank_faults(was.cluster, job) or _grouping_faults(was.cluster, now, job)),
         *_optimizer_faults(was, new.problem),
     ]
 
 
-def planned_step_ms(result: Result, objective: Objective) -> float:
-    """The plan's step for the job that it was made for, added up by this objective."""
-    traits = traits_of(result.problem.with_objective(objective))
-    return usage_of(result.placements, traits, result.problem.cluster).step_ms
+def planned_step_ms(result: Result, today: Problem) -> float:
+    """The plan's step for the job that it was made for, by today's objective and cost model."""
+    planned = comparable(result.problem, today)[0].with_objective(today.objective)
+    return usage_of(result.placements, traits_of(planned), planned.cluster).step_ms
 
 
 def check_hardware(result: Result, hardware: Any) -> None:
@@ -259,9 +260,10 @@ def _todays_problem(job: SavedJob, cluster: Cluster, warnings: list[str]) -> Pro
     return problem
 
 
-def _differences(today: Today) -> tuple[list[str], list[str], list[dict[str, Any]]]:
+def _differences(
+    entries: Sequence[Entry], tables: Sequence[tuple[int | None, Table]]
+) -> tuple[list[str], list[str], list[dict[str, Any]]]:
     """The labels of the added tables and of the removed ones, and the changes to the others."""
-    entries, tables = today.plan.problem.entries, today.tables()
     matched = {index: table for index, table in tables if index is not None}
     added = [qualified(table.module, table.name) for index, table in tables if index is None]
     removed = [entry.label for index, entry in enumerate(entries) if index not in matched]

@@ -22,9 +22,9 @@ def with_baseline(job: Arguments, global_batch_size: int | None) -> Arguments:
     if not is_newly_measured(job):
         return job
     today = _planned(job, global_batch_size)
-    if isinstance(job, SavedJob):
-        today = priced_in(today.problem, job.result) or today
-    return replace(job, anchor=anchored_on(today, today).problem.anchor)
+    if job.anchored_plan:
+        today = priced_in(today.problem, job.anchored_plan) or today
+    return replace(job, anchor=anchored_on(today, today).problem.anchor, anchored_plan=today)
 
 
 def _planned(job: Arguments, global_batch_size: int | None) -> Result:

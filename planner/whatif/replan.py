@@ -6,7 +6,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from constraints.errors import InfeasibleError, InputError, PlanningError, suggestion
+from constraints.errors import (
+    InfeasibleError,
+    InputError,
+    PlanningError,
+    TimeLimitError,
+    suggestion,
+)
 from constraints.warning import Remark, warn, warn_here
 from planner.api.grouping import solve_prepared
 from planner.audit.verdict import verdict_on
@@ -15,8 +21,9 @@ from planner.cost.gain import Advice
 from planner.cost.moved_bytes import matching_tables
 from planner.inputs.anchor import anchored_on_previous
 from planner.inputs.arguments import Prepared
+from planner.pipeline import cut_short_warning
 from planner.problem.problem import Problem
-from planner.problem.replicas import of_one_group
+from planner.problem.replicas import groupings_of, of_one_group
 from planner.problem.result import Result, without_defaults
 from planner.problem.settings import SETTINGS
 from planner.problem.traits import traits_of
@@ -73,15 +80,16 @@ def replanned(
         replicas, layout = _groups_of(old)
         pinned = replace(job, replicas=replicas, replica_layout=request.layout or layout)
         with suppress(InputError, InfeasibleError):
-            in_old_groups = _searched(old, pinned, time.monotonic(), progress)
+            in_old_groups = _searched_if_time(old, pinned, start, progress, new)
     faults, kept, verdict = mismatches(today, in_old_groups.result), None, None
     if not faults:
         kept = _as_before(old, in_old_groups.result)
         faults = fault_messages(kept.problem, kept.placements)
     advice: Advice = "switch"
-    chosen, to_warn = new, search.to_warn
+    chosen, to_warn, new_priced, old_step_ms = new, search.to_warn, Priced.of(new), None
     if kept and not faults:
-        verdict = verdict_on(Priced.of(kept), Priced.of(new))
+        old_priced = Priced.of(kept)
+        verdict, old_step_ms = verdict_on(old_priced, new_priced), old_priced.usage.step_ms
         # These policies aim at something other than time, and were asked for.
         asked = search.job.policy.name in ("headroom", "simple")
         if verdict.gain and not (asked and kept.placements != new.placements):
@@ -89,7 +97,7 @@ def replanned(
             in_doubt = verdict.advice == "measure" and verdict.gain.advice != "keep"
             advice = "measure" if in_doubt else verdict.gain.advice
         if advice == "keep":
-            chosen, to_warn = _kept(old, kept, in_old_groups)
+            chosen, to_warn = _kept(old, old_priced, in_old_groups)
     if warn:
         for text in to_warn:
             warn(text)
@@ -99,9 +107,9 @@ def replanned(
     return chosen, Replanning(
         advice=advice,
         faults=faults,
-        planned_step_ms=planned_step_ms(old, new.problem.objective),
-        old_step_ms=Priced.of(kept).usage.step_ms if kept and verdict else None,
-        new_step_ms=Priced.of(new).usage.step_ms,
+        planned_step_ms=planned_step_ms(old, new.problem),
+        old_step_ms=old_step_ms,
+        new_step_ms=new_priced.usage.step_ms,
         verdict=verdict,
         replicas=(old.problem.cluster.replicas, new.problem.cluster.replicas),
         policy=new.policy,
@@ -154,6 +162,20 @@ def _searched(old: Result, job: SavedJob, start: float, progress: bool) -> _Sear
     return _Search(prepared, anchored_on_previous(result, old), to_warn)
 
 
+def _searched_if_time(
+    old: Result, job: SavedJob, start: float, progress: bool, new: Result
+) -> _Search:
+    """Searches the old plan's groups for a bound. Without time, it gives only their problem."""
+    try:
+        return _searched(old, job, start, progress)
+    except TimeLimitError:
+        prepared = job.prepared()
+        prepared.warnings.append(cut_short_warning(prepared.options))
+        problem = groupings_of(prepared.problem, prepared.replicas)[0]
+        unsearched = new.model_copy(update={"problem": problem, "lower_bound_ms": 0.0})
+        return _Search(prepared, anchored_on_previous(unsearched, old), [])
+
+
 def _groups_of(result: Result) -> tuple[int, str | None]:
     """The plan's number of replicas, and their layout if there are several."""
     replication = result.problem.cluster.replication
@@ -170,9 +192,9 @@ def _as_before(old: Result, new: Result) -> Result:
     return new.model_copy(update={"placements": placements})
 
 
-def _kept(old: Result, kept: Result, search: _Search) -> tuple[Result, list[str]]:
+def _kept(old: Result, priced: Priced, search: _Search) -> tuple[Result, list[str]]:
     """Finishes the plan that keeps the old placements. Also returns the warnings to emit."""
-    job, new, to_warn = search
+    (kept, usage), (job, new, to_warn) = priced, search
     changes: dict[str, Any] = {}
     if old.policy and kept.policy:
         changes["policy"] = kept.policy.model_copy(update={"name": old.policy.name})
@@ -180,8 +202,7 @@ def _kept(old: Result, kept: Result, search: _Search) -> tuple[Result, list[str]
         problem, traits = kept.problem, traits_of(kept.problem)
         found = [*job.warnings, *warnings_of(problem, traits, kept.placements)]
         if problem.drop_in:
-            step_ms = Priced.of(kept).usage.step_ms
-            found += drop_in_warnings(problem, traits, kept.placements, None, step_ms)
+            found += drop_in_warnings(problem, traits, kept.placements, None, usage.step_ms)
         to_warn = [text for text in found if not isinstance(text, Remark)]
         changes |= {"warnings": tuple(found), "replica_options": ()}
         if old.imported:

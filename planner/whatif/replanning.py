@@ -24,7 +24,7 @@ class Replanning:
     advice: "switch", "keep", or "measure" where the cost model's error or unknown pooling factors
         could undo the gain.
     faults: Why the old plan cannot run today's job, if it cannot.
-    planned_step_ms, old_step_ms: The old plan's time when it was made, and under today's job.
+    planned_step_ms, old_step_ms: The old plan's time for its own job, and for today's.
     gain_ms: The time saved in a step. It is scaled to the measured step, if there is one.
     new_step_ms, changed_tables, moved_bytes, loses_state: Of the new plan, even if it is not taken.
     """
@@ -81,7 +81,7 @@ class Replanning:
         return replace(self, warnings=[]).view()
 
     def view(self) -> View:
-        then = f"{format_ms(self.planned_step_ms)} ms when it was made"
+        then = f"{format_ms(self.planned_step_ms)} ms for the job that it was made for"
         now = "" if self.old_step_ms is None else f"{format_ms(self.old_step_ms)} ms now, and "
         facts = [("Old plan", f"estimated embedding time {now}{then}")]
         if self._differs or self.faults:

@@ -10,7 +10,6 @@ from constraints.vocabulary import Device, Objective, runs_on
 from hardware_profiles.catalogue import load_profile, profile_names
 from hardware_profiles.units import format_size
 from planner.cost.whole_step import anchored_on
-from planner.inputs.anchor import with_guesses_corrected
 from planner.inputs.arguments import STORED, Arguments
 from planner.inputs.hardware import read_hardware
 from planner.problem.build import Inventory, checked_cluster
@@ -36,7 +35,6 @@ class SavedJob(Arguments):
     saved: Problem = field(kw_only=True)
     # How the plan's ranks were grouped. `saved` is the whole job.
     replication: Replication | None = field(kw_only=True)
-    result: Result = field(kw_only=True)
 
     @classmethod
     def of(cls, result: Result) -> "SavedJob":
@@ -59,7 +57,7 @@ class SavedJob(Arguments):
             options=result.options,
             saved=problem,
             replication=replication,
-            result=result,
+            anchored_plan=result,
             **{name: getattr(problem, name) for name in STORED},
         )
 
@@ -120,11 +118,7 @@ class SavedJob(Arguments):
     def problem_on(self, cluster: Cluster, inventory: Inventory) -> Problem:
         rules = self.rules()
         use = self._saved_use(cluster) if self.use is None else self.use
-        problem = Arguments.problem_on(
-            replace(self, constraints=rules, use=use), cluster, inventory
-        )
-        is_saved_anchor = self.anchor is self.saved.anchor
-        return with_guesses_corrected(problem, self.result) if is_saved_anchor else problem
+        return Arguments.problem_on(replace(self, constraints=rules, use=use), cluster, inventory)
 
     def cost_model_name(self) -> str:
         return self.saved.cost_model if self.cost_model is None else super().cost_model_name()

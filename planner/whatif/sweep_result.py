@@ -180,7 +180,8 @@ class Sweep:
             values = {i: row[name] for i, row in enumerate(self._rows) if row.get(name) is not None}
             if len(values) > 1:
                 label = ", ".join(labels[best(values, key=values.__getitem__)])
-                facts.append((title + ", at the peak" * floors, label))
+                among = ", of those that are known" * bool(unknown)
+                facts.append((title + ", at the peak" * floors + among, label))
         return facts
 
 

@@ -69,6 +69,24 @@ def test_time_is_kept_for_another_policy(clock):
     assert any("cut the choice" in warning for warning in made.warnings)
 
 
+def test_a_plan_is_returned_even_if_no_time_is_left_for_its_policy(clock):
+    with pytest.warns(PlanningWarning, match="left no time for the policy headroom"):
+        made = planned(150, policy="headroom")
+    assert (made.policy, clock.now) == ("fastest", 150)
+
+
+def test_a_replan_judges_the_old_groups_within_the_same_limit(clock):
+    old = planned(10**6, replicas=4, sync_every=1)
+    start = clock.now
+    new = old.replan(replicas="auto", options=options_of(150), measured_step_ms=10**6)
+    found = new.replanning
+    assert clock.now - start <= 150
+    assert (found.replicas, found.faults, found.advice) == ((4, 1), [], "keep")
+    assert found.old_step_ms == new.step_ms == old.step_ms
+    assert new.whole_step_ms == pytest.approx(10**6)
+    assert any("cut the search short" in warning for warning in new.warnings)
+
+
 def test_only_the_returned_plan_warns_and_only_once(clock):
     with pytest.warns(PlanningWarning) as heard:
         made = planned(10**6, optimizer=None, slowdown="5%")

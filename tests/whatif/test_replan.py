@@ -95,6 +95,24 @@ def test_a_trace_is_carried_over_and_scales_the_gain(old, tmp_path):
     assert "scaled to the measurement" in " ".join(repr(found).split())
 
 
+@pytest.mark.parametrize("change", ["hardware", "cost_model", "objective"])
+def test_another_way_to_estimate_the_measured_job_leaves_its_step(change, tmp_path):
+    # Each rank is the slowest in another phase, so that the objectives differ.
+    tables = [
+        Table("hot", 10**6, 16, pooling_factors=100),
+        Table("wide", 10**6, 512, pooling_factors=1),
+    ]
+    rules = {"hot": Rule(ranks=[0]), "wide": Rule(ranks=[1])}
+    first = plan(tables, **JOB, constraints=rules, measured_step_ms=500)
+    scaled = read_trace(written(tmp_path), first).scaled_profile()
+    value = {"hardware": scaled, "cost_model": "torchrec", "objective": "slowest_rank"}[change]
+    new = Plan.from_json(first.to_json()).replan(**{change: value})
+    assert new.step_ms != pytest.approx(first.step_ms, rel=0.001)
+    assert new.whole_step_ms == pytest.approx(500, abs=1e-9)
+    measured_again = first.replan(**{change: value}, measured_step_ms=400)
+    assert measured_again.whole_step_ms == pytest.approx(400, abs=1e-9)
+
+
 def test_a_gain_that_hangs_on_unknown_pooling_factors_is_to_be_measured():
     tables = [Table(name, 10**6, 64) for name in "ab"]
     piled = plan(tables, **JOB, constraints={"*": Rule(ranks=[0])})

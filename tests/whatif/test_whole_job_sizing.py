@@ -1,5 +1,7 @@
 """`sweep` and `fewest_devices` in samples a second of the whole job, and in money."""
 
+import time
+
 import pytest
 
 from benchmarks.built_trace import Job
@@ -7,6 +9,7 @@ from planner import (
     Dense,
     InfeasibleError,
     InputError,
+    Plan,
     Table,
     fewest_devices,
     load_profile,
@@ -14,6 +17,7 @@ from planner import (
     read_trace,
     sweep,
 )
+from planner.traces import anatomy
 from support.command import shardplan
 from support.traces import renamed, without, written
 
@@ -135,6 +139,27 @@ def test_a_trace_whose_embeddings_are_not_recognised_gives_only_the_step(tmp_pat
     stated = plan(TABLES, **TODAY, measured_step_ms=trace.step_ms)
     over = {"world_size": [1]}
     assert rests(sweep(traced, over=over)) == rests(sweep(stated, over=over))
+    caution = "Caution: the trace gives only the step's length"
+    assert caution in str(Plan.from_json(traced.to_json()))
+    assert caution not in str(stated) + str(plan(TABLES, **TODAY, trace=written(tmp_path)))
+
+
+def test_a_profile_that_was_scaled_to_a_trace_is_no_other_hardware(tmp_path):
+    trace = read_trace(written(tmp_path), plan(TABLES, **TODAY))
+    over, steps = {"hardware": [scaled := trace.scaled_profile(), A100, H100]}, []
+    for measured_on in (A100, scaled):
+        job = TODAY | {"hardware": measured_on, "trace": trace, "dense": DENSE}
+        for found in (sweep(TABLES, **job, over=over), sweep(plan(TABLES, **job), over=over)):
+            assert found.points.step_ms[0] > 2 * found.points.step_ms[1]
+            steps.append(found.points.whole_step_ms.tolist())
+    assert steps[0][2] < trace.step_ms
+    assert steps == [pytest.approx([trace.step_ms, trace.step_ms, steps[0][2]])] * 4
+
+
+def test_a_winner_beside_an_unknown_step_is_only_that_of_the_known():
+    over = {"hardware": [A100, A100.replace(name="mine"), H100]}
+    found = sweep(TABLES, **TODAY, over=over, measured_step_ms=50)
+    assert "Most samples a second, of those that are known: " in str(found)
 
 
 @pytest.mark.parametrize(
@@ -154,6 +179,20 @@ def test_reading_a_trace_shows_its_progress(tmp_path, request, command):
     flags = f"--trace {written(tmp_path / 'traces')} --effort 0.01 --progress"
     done = shardplan(f"{command.format(saved=saved, log=log, table=table)} {flags}")
     assert done.err.count("100% done") == 1
+
+
+def test_reading_a_trace_does_not_use_up_the_time_limit(tmp_path, monkeypatch):
+    read, now = anatomy.read_anatomy, time.monotonic
+
+    def read_for_an_hour(*arguments):
+        monkeypatch.setattr(time, "monotonic", lambda: now() + 3600)
+        return read(*arguments)
+
+    untraced = plan(TABLES, **TODAY)
+    monkeypatch.setattr(anatomy, "read_anatomy", read_for_an_hour)
+    made = plan(TABLES, **TODAY, trace=written(tmp_path))
+    assert time.monotonic is not now
+    assert (made.step_ms, made.warnings) == (untraced.step_ms, untraced.warnings)
 
 
 def test_a_plan_that_was_saved_without_peaks_takes_those_of_its_built_in_profile(request):
