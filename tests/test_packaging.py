@@ -7,6 +7,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from planner import Plan
@@ -115,3 +116,22 @@ def test_busy_processes_with_other_hash_seeds_give_one_plan():
     ]
     (text,) = {process.communicate()[0] for process in processes}
     assert len(Plan.from_json(text).tables) == 26
+
+
+def test_a_processor_without_vector_instructions_gives_the_same_plans():
+    code = (
+        "import sys; from planner import plan\n"
+        "for hardware, ranks in [('a100-80gb', 8), ('a100-40gb', 8), ('a100-80gb', 4)]:\n"
+        "    job = {'world_size': ranks, 'batch_size': 8192, 'optimizer': 'adagrad'}\n"
+        "    print(plan(sys.argv[1], hardware, **job).fingerprint)"
+    )
+    found = np.show_config(mode="dicts")["SIMD Extensions"]["found"]
+    usual, plain = (
+        subprocess.check_output(
+            [sys.executable, "-c", code, ROOT / "examples" / "mlperf_dlrm_dcnv2.csv"],
+            env={**os.environ, "NPY_DISABLE_CPU_FEATURES": " ".join(disabled)},
+        ).split()
+        for disabled in ([], found)
+    )
+    assert len(set(usual)) == 3
+    assert plain == usual

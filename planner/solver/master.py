@@ -114,10 +114,11 @@ class Master:
                 space.menu[self._example], space.candidates[self._example], strict=True
             )
         ]
-        # CP-SAT branches in this order, so the largest pieces come first.
         self.take: NDArray[Any] = np.empty(len(self._count), dtype=object)
         self._piece_size = self._largest(self._most.max(axis=(0, 2)) * ~self._wide)
-        for v in np.argsort(-self._piece_size).tolist():
+        # CP-SAT branches in this order, so the largest pieces come first. numpy's default sort
+        # would order equal ones differently on each kind of processor.
+        for v in np.argsort(-self._piece_size, kind="stable").tolist():
             self.take[v] = cp.new_int_var(0, int(self._count[v]), f"take[{names[v]}]")
         self.put = np.repeat(self.take[:, None], len(self._classes), axis=1)
         if len(self._classes) > 1:

@@ -181,7 +181,7 @@ class Moves:
                 continue
             done.add(table)
             noise = _LEAST_GAIN * self._random.random(costs.shape[1])
-            starts = np.argsort(costs[i] + noise)[: pieces[i]] % world
+            starts = np.argsort(costs[i] + noise, kind="stable")[: pieces[i]] % world
             touched = layout.shards[:, table] > 0
             touched[starts[:, None] + np.arange(span[i])] = True
             if not (busy & touched).any():
