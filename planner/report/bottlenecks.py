@@ -13,7 +13,7 @@ from planner.report.memory_use import Pools, contents_of, pools_in_use
 from planner.report.phases import FIXED, PhaseTime, phase_times
 from planner.report.wording import choice_of, counted, format_ms, shortened
 
-_NEARLY_FULL = 0.95
+_NEARLY_FULL, _ROOMY = 0.95, 0.75
 _BALANCED = 0.01
 _NAME_WIDTH = 40
 _TIME = "the embedding time"
@@ -34,6 +34,7 @@ def bottlenecks(result: Result, usage: Usage) -> list[str]:
     full = [sentence for one in pools for sentence in _nearly_full(one)]
     if pools[0].fullness.max() > _NEARLY_FULL:
         full.append(_largest_content(result, usage, pools[0]))
+        full += _room_elsewhere(result, pools[0])
     return limits + full
 
 
@@ -171,6 +172,16 @@ def _largest_content(result: Result, usage: Usage, pools: Pools) -> str:
     size, name = max((sizes[index], name) for name, sizes in contents.items())
     share = size / pools.used[index]
     return f"On the fullest {pools.owner}, {share:.0%} of the used memory is {name}."
+
+
+def _room_elsewhere(result: Result, pools: Pools) -> Iterator[str]:
+    """Points to `headroom`, since the default policy fills a device as long as the plan fits."""
+    fullness, fits = pools.fullness.mean(), (pools.used <= pools.usable).all()
+    if fullness < _ROOMY and fits and not (result.policy or result.imported):
+        yield (
+            f"The average {pools.owner} is only {fullness:.0%} full. The policy headroom, with a "
+            "slowdown of 0, looks for an equally fast plan that leaves more memory free."
+        )
 
 
 def _among(count: int, pools: Pools) -> str:

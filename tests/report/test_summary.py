@@ -8,6 +8,7 @@ from IPython.lib.pretty import pretty
 from rich.cells import cell_len
 
 from planner import InputError, Plan, Table, load_profile
+from planner.problem.result import PolicyOutcome
 from planner.report.html import as_html
 from planner.report.view import Bullets, View
 from support.jobs import gpu, quick_plan, sized
@@ -72,6 +73,17 @@ def test_memory_is_called_nearly_full_only_when_it_is():
     assert "nearly full (over 95%) on 1 of 4 ranks" in full
     assert "100% of the used memory is weights" in full
     assert "nearly full" not in roomy
+
+
+def test_a_full_device_among_roomy_ones_points_to_the_policy_headroom():
+    def on(ranks, gib=16):
+        choices = [(sized(f"t{rank}", 15.5), "table_wise", [rank]) for rank in range(ranks)]
+        return by_hand(choices, gpu(gib), reserve=0)
+
+    assert "The average rank is only 24% full. The policy headroom" in words(on(1))
+    asked = changed(on(1), policy=PolicyOutcome(name="headroom", slowdown=0, fastest_ms=1))
+    for plan in (on(4), on(1, gib=17), on(1, gib=15), asked, changed(on(1), imported=True)):
+        assert "The average rank is only" not in words(plan)
 
 
 def test_the_gap_is_stated_as_proven():
