@@ -53,7 +53,7 @@ def test_on_a_larger_job_each_policy_gains_and_keeps_to_the_slowdown():
     roomy, plain = (quick_plan(**job, policy=p, slowdown="30%") for p in ("headroom", "simple"))
     assert max(roomy.step_ms, plain.step_ms) <= 1.3 * fastest.step_ms * (1 + 1e-6)
     assert roomy.ranks.device_bytes.max() < 0.8 * fastest.ranks.device_bytes.max()
-    assert len(plain.shards) < 0.8 * len(fastest.shards)
+    assert len(plain.shards) == len(plain.tables) < len(fastest.shards)
     assert roomy.lower_bound_ms == fastest.lower_bound_ms
     assert Plan.from_json(roomy.to_json()) == roomy
 

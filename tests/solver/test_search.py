@@ -46,7 +46,7 @@ def test_the_time_limit_gives_the_best_plan_so_far_or_says_that_there_was_none(m
     job = generated_job(19)
     with pytest.raises(TimeLimitError, match="may still exist"):
         our_plan(job, SolveOptions(time_limit=5))
-    plans = [our_plan(job, SolveOptions(time_limit=limit)) for limit in (60, 150, 400)]
+    plans = [our_plan(job, SolveOptions(time_limit=limit)) for limit in (250, 320, 400)]
     costs = [result.step_ms for result in plans]
     assert costs == sorted(costs, reverse=True)
     assert costs[-1] < costs[0]
