@@ -1,12 +1,11 @@
 """The whole step: a plan's embedding time and the rest. docs/cost-model.md has the method."""
 
-from functools import cache
 from typing import NamedTuple
 
 from hardware_profiles.calibration import traffic_share
-from hardware_profiles.catalogue import load_profile, profile_names
 from hardware_profiles.flops import PeakTflops
 from planner.cost.usage import usage_of
+from planner.problem.build import stock_profile
 from planner.problem.dense import PARAMETER_BYTES
 from planner.problem.problem import Anchor, Baseline, Cluster, Problem
 from planner.problem.result import Result
@@ -144,12 +143,8 @@ def same_device(one: Cluster, other: Cluster) -> bool:
 
 def _peaks(cluster: Cluster) -> PeakTflops | None:
     # Plans of formats 1 to 3, and the profiles saved beside them, hold no peaks.
-    return cluster.peak_tflops or _built_in_peaks(cluster.name.removesuffix("-altered"))
-
-
-@cache
-def _built_in_peaks(name: str) -> PeakTflops | None:
-    return load_profile(name).peak_tflops if name in profile_names() else None
+    stock = stock_profile(cluster.name)
+    return cluster.peak_tflops or (stock.peak_tflops if stock else None)
 
 
 def _memory_speed(cluster: Cluster) -> float:

@@ -38,6 +38,7 @@ from planner.problem.release import Release
 _MOST_TABLES, _MOST_TABLE_RANKS = 50_000, 20_000_000
 
 _ENOUGH_TIMED_PLANS, _ROUGH_FIT = 120, 0.3
+_ALTERED = "-altered"
 # For a table that states no pooling factor. docs/cost-model.md explains the value.
 ASSUMED_POOLING_FACTOR = 16.0
 _FIGURES = [name for name in Profile.model_fields if name.endswith(("_memory", "_bandwidth"))]
@@ -115,7 +116,12 @@ def name_of(profile: Profile) -> str:
     """The profile's name, with `-altered` if its memory or speeds differ from the built-in's."""
     stock = _built_in(profile.name) or profile
     same = all(getattr(profile, name) == getattr(stock, name) for name in _FIGURES)
-    return profile.name if same else f"{profile.name}-altered"
+    return profile.name if same else profile.name + _ALTERED
+
+
+def stock_profile(name: str) -> Profile | None:
+    """The built-in profile behind a cluster's name, altered or not. None for a user's own."""
+    return _built_in(name.removesuffix(_ALTERED))
 
 
 @cache
